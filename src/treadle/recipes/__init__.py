@@ -1,0 +1,1 @@
+"""Ready jobs, built on the public API alone."""
