@@ -1,0 +1,1 @@
+"""Which examples a step trains on, and how they become batches."""

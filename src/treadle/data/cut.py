@@ -1,0 +1,32 @@
+"""How a step's examples are shared among ranks and cut into passes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.data.order import Ids
+
+
+def _even(start: int, size: int, parts: int, index: int) -> tuple[int, int]:
+    """The start and size of one of `parts` near-equal stretches; the longer ones come first."""
+    each, spare = divmod(size, parts)
+    return start + index * each + min(index, spare), each + (index < spare)
+
+
+@dataclass(frozen=True)
+class Cut:
+    limit: int
+    """The most examples in a pass."""
+    rank: int = 0
+    ranks: int = 1
+
+    def passes(self, ids: Ids) -> list[Ids]:
+        """This rank's passes, as positions in `ids`. There are none if its share is empty."""
+        start, size = _even(0, len(ids), self.ranks, self.rank)
+        parts = -(-size // self.limit)
+        stretches = (_even(start, size, parts, index) for index in range(parts))
+        return [np.arange(first, first + count) for first, count in stretches]
+
+    def most_passes(self, ids: Ids) -> int:
+        """The number of passes on the rank that has most."""
+        return -(-len(ids) // (self.ranks * self.limit))
