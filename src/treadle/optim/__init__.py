@@ -1,0 +1,1 @@
+"""Optimizers, schedules, loss scaling and moving averages."""

@@ -1,0 +1,152 @@
+"""Any optimizer behind one face: groups by name pattern, a scheduled rate, and state by parameter name."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle import names
+from treadle.errors import InputError, suggest
+from treadle.imports import imported
+from treadle.optim import fused
+
+_TORCH = {"adamw": "torch.optim.AdamW", "adam": "torch.optim.Adam", "sgd": "torch.optim.SGD"}
+_GROUPS = "/groups"
+
+
+def _groups(
+    module: nn.Module, options: Mapping[str, Any], rules: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    every = {names.plain(name): p for name, p in module.named_parameters(remove_duplicate=False)}
+    left = dict.fromkeys(p for p in module.parameters() if p.requires_grad)
+    if not left:
+        raise InputError(
+            "The task has no trainable parameters. Assign the model to an attribute, and unfreeze some."
+        )
+    groups = []
+    for rule in rules:
+        chosen = {every[name] for name in names.select(every, rule["match"], "optimizer.groups")}
+        own = {key: value for key, value in rule.items() if key != "match"}
+        groups.append({**options, **own, "params": [p for p in left if p in chosen]})
+        left = dict.fromkeys(p for p in left if p not in chosen)
+    return [group for group in ({**options, "params": list(left)}, *groups) if group["params"]]
+
+
+def _fusable(module: nn.Module, groups: list[dict[str, Any]]) -> bool:
+    def suits(p: Tensor) -> bool:
+        dense = p.is_contiguous() or p.is_contiguous(memory_format=torch.channels_last)
+        return dense and (
+            p.is_floating_point() if p.is_cuda else p.is_cpu and p.dtype in (torch.float32, torch.float64)
+        )
+
+    sparse = any(getattr(part, "sparse", False) is True for part in module.modules())
+    return not sparse and all(suits(p) for group in groups for p in group["params"])
+
+
+def _construct(name: str, options: Mapping[str, Any], groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    if name not in _TORCH and "." not in name and ":" not in name:
+        raise InputError(
+            f"optimizer: '{name}' is not adamw, adam, sgd or an import path such as torch.optim.RMSprop."
+            f"{suggest(name, _TORCH)}"
+        )
+    kind = imported(_TORCH.get(name, name), "optimizer")
+    if kind is torch.optim.LBFGS:
+        raise InputError(
+            "optimizer: LBFGS evaluates the loss again within a step, which Treadle does not. Use another."
+        )
+    accepted = inspect.signature(kind).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
+        for key in {key for group in groups for key in group} - {"params", *accepted}:
+            raise InputError(
+                f"Unknown setting 'optimizer.{key}'.{suggest(key.replace('learning_rate', 'lr'), accepted)} "
+                f"{kind.__name__} takes {', '.join(list(accepted)[1:])}."
+            )
+    try:
+        return kind(groups, **options)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"optimizer: {kind.__name__} refuses these arguments: {error}") from None
+
+
+class Optimizer:
+    """`rules` are mappings with `match`, a list of name patterns, and arguments for that group."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        name: str,
+        options: Mapping[str, Any],
+        rules: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        groups = _groups(module, options, rules)
+        self.parameters: list[Tensor] = [parameter for group in groups for parameter in group["params"]]
+        self._names = {parameter: names.plain(name) for name, parameter in module.named_parameters()}
+        arguments = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+        self.fused = all(fused.supports(name, each) for each in arguments) and _fusable(module, groups)
+        """Whether `step` can skip itself on the device."""
+        self.inner: Any = fused.Fused(name, groups) if self.fused else _construct(name, options, groups)
+        self._initial = [dict(group) for group in self.inner.param_groups]
+        self.rate = 0.0
+        """The first group's current learning rate."""
+        if self.fused and self.parameters[0].is_cuda:
+            for group in self.inner.param_groups:  # A CUDA graph would freeze a float.
+                group["lr"] = torch.zeros((), dtype=torch.float32, device=self.parameters[0].device)
+        self._factor: float | None = None
+
+    def set_rate(self, factor: float) -> None:
+        """Give each group this fraction of its peak rate."""
+        if factor == self._factor:
+            return
+        self._factor = factor
+        for group, initial in zip(self.inner.param_groups, self._initial, strict=True):
+            if self.fused and isinstance(group["lr"], Tensor):
+                group["lr"].fill_(initial["lr"] * factor)
+            elif initial.get("lr") is not None:
+                group["lr"] = initial["lr"] * factor
+        self.rate = float(self._initial[0].get("lr") or 0) * factor
+
+    def clear(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def step(self, skip: Tensor | None = None) -> None:
+        self.inner.step(*([] if skip is None else [skip]))
+
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {
+            self._names[p]: entry for p, entry in self.inner.state.items() if p in self._names
+        }
+        state[_GROUPS] = [  # Some optimizers keep running values in their groups.
+            {key: value for key, value in group.items() if key != "lr" and value is not initial.get(key)}
+            for group, initial in zip(self.inner.param_groups, self._initial, strict=True)
+        ]
+        return state
+
+    def load(self, saved: Mapping[str, Any], read: Callable[[Tensor | None, Any], Any]) -> None:
+        """Undo `state`. `read(like, value)` makes a saved value real, sharded as `like` is if that is given."""
+
+        def entry(parameter: Tensor) -> dict[str, Any]:
+            values = dict(saved[self._names[parameter]])
+            for key, value in values.items():
+                if key != "step" and getattr(value, "shape", None) == parameter.shape:
+                    # Fused kernels walk memory in order, so the state must be laid out as its parameter is.
+                    values[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(read(parameter, value))
+                else:
+                    values[key] = read(None, value)
+            return values
+
+        state = {p: entry(p) for p in self.parameters if self._names[p] in saved}
+        if self.fused:
+            self.inner.load_state(state)
+            return
+        self.inner.state.clear()
+        self.inner.state.update(state)
+        for group, running in zip(self.inner.param_groups, read(None, saved.get(_GROUPS, [])), strict=False):
+            group.update(running)
+        for group in self.inner.param_groups:
+            on_device = group.get("fused") or group.get("capturable")
+            for parameter in group["params"]:
+                for key, value in state.get(parameter, {}).items():
+                    if isinstance(value, Tensor) and (on_device or key != "step"):
+                        state[parameter][key] = value.to(parameter.device)
