@@ -1,0 +1,1 @@
+"""Seeing a run: its logs, its display, trackers and reports."""
