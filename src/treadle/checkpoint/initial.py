@@ -215,7 +215,7 @@ def _paired(offered: Mapping[str, str], state: Collection[str], root: str) -> di
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
-    known = isinstance(value, (Tensor, Lazy)) and not nn.parameter.is_lazy(value)
+    known = isinstance(value, Lazy) or (isinstance(value, Tensor) and not nn.parameter.is_lazy(value))
     return tuple(value.shape) if known else None
 
 
