@@ -53,6 +53,7 @@ SAVED = {
     "details that name the target": "Target,kind\n" + CLEAN,
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
     "empty rows": CLEAN.replace("a\n", "a\n\n  \n,,\n"),
+    "dashes under the header": CLEAN.replace("kind\n", "kind\n-,--,\n"),
     "NA": CLEAN.replace("\n,", "\nNA,").replace(",,", ",NA,"),
     "spreadsheet error": CLEAN.replace("\n,", "\n#DIV/0!,"),
     "spaces": CLEAN.replace(",", ", "),
@@ -126,7 +127,12 @@ def test_numbers(cells, values):
     np.testing.assert_array_equal(column(*cells).numbers(0), values)
 
 
+def test_a_number_can_stand_for_no_value():
+    np.testing.assert_array_equal(column("-999", "2", missing=["-999"]).numbers(0), [np.nan, 2])
+
+
 def test_a_stray_word_does_not_turn_numbers_into_categories():
+    assert column(*["unknown"] * 50, *range(20)).kind(0) == "number"
     table = column("1", "2", "about 3")
     assert table.kind(0) == "number"
     with pytest.raises(InputError, match="data row 3, column 'x': 'about 3' is not a number"):
@@ -141,6 +147,8 @@ def test_two_decimal_marks_in_a_column_are_refused():
 def test_an_ambiguous_number_is_settled_by_evidence_or_refused():
     with pytest.raises(InputError, match=r"data\.decimal"):
         column("1.234", "12").numbers(0)
+    with pytest.raises(InputError, match=r"data\.decimal"):
+        column("1,234", separator=",").numbers(0)
     assert column("1.234", decimal=",").numbers(0) == 1234
     assert column("1.234", separator=",").numbers(0) == 1.234
     assert load("x;y;kind\n1.234;0,5;a\n").numbers(0) == 1234

@@ -76,6 +76,10 @@ def load(connection: duckdb.DuckDBPyConnection, path: Path, header: Header) -> N
                 shutil.copyfileobj(old, new)
             _parse(connection, uniform, "none", header)
     _refuse_broken_rows(connection, path, header)
+    # Dashes right under the header are a rule or a row of units, not an example.
+    first = connection.sql("FROM cells WHERE rowid = 0").fetchall()
+    if first and len(first[0]) > 1 and not "".join(filter(None, first[0])).strip(" -"):
+        connection.execute("CREATE OR REPLACE TABLE cells AS FROM cells WHERE rowid > 0").fetchall()
 
 
 def not_utf8(path: Path) -> InputError:

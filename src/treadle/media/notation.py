@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", r"\N")
 """Cells that mean "no value" in any column."""
 
+PLAIN_NUMBER = r"-?\d+(\.\d+)?"
+
 # These can be real categories, so they mean "no value" only among numbers and dates.
 _PLACEHOLDER = r"(?i)n\.?/?a\.?|-?nan|nat|null|none|nil|missing|\?|\.|\p{Pd}+|#[a-z/0]+[!?]?"
 _FULL_WIDTH = "".join(chr(0xFF00 + ord(char) - 0x20) for char in "0123456789.,+-")
@@ -50,6 +52,12 @@ def number(text: str, decimal: str) -> str:
         WHEN regexp_full_match({bare}, '{shape}')
             THEN try_cast({digits} AS DOUBLE) / if(contains({text}, '%'), 100, 1)
         END"""
+
+
+def plain_readings(text: str) -> str:
+    """What `number` gives for each decimal mark, for cells known to match `PLAIN_NUMBER`."""
+    fits = rf"regexp_full_match({text}, '-?(\d+|[1-9]\d{{0,2}}\.\d{{3}})')"
+    return f"{text}::DOUBLE AS point, CASE WHEN {fits} THEN replace({text}, '.', '')::DOUBLE END AS comma"
 
 
 def date(text: str, order: str) -> str:

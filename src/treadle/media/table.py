@@ -49,6 +49,8 @@ class Table:
         self.path = path
         self.separator = ""
         self._written = written or Notation()
+        self._missing = f"[{', '.join(literal(text) for text in ['', *self._written.missing])}]"
+        self._plain: dict[int, bool] = {}
         self._shown: dict[str, set[str]] = {"number": set(), "date": set()}
         if not path.is_file():
             raise InputError(f"{path} is not a file. Give a CSV, TSV or Parquet file.")
@@ -87,7 +89,7 @@ class Table:
 
     def kind(self, column: int) -> Kind:
         """What most of the column's values are, judged by its first `KIND_SAMPLE` values."""
-        if self._is_numeric(column):
+        if self._is_numeric(column) or self._is_plain(column):
             return "number"
         if self._types[column].endswith(("]", ")")) or self._types[column] == "BLOB":
             raise BadCellError(f"{self.path}: column {self.names[column]!r} holds lists, records or bytes.")
@@ -97,11 +99,13 @@ class Table:
         )
         for kind in ("number", "date"):
             either = f"coalesce({', '.join(_read(kind, way) for way in _READINGS[kind])})"
-            query = f"SELECT sum(n), sum(if({either} IS NULL, 0, n)) FROM ({counted})"
-            present, fitting = self._db.sql(query).fetchall()[0]
-            if not present:
-                return "text" if self._db.sql(f"{sample}").fetchall() else "empty"
-            if 2 * fitting > present:
+            query = f"""SELECT sum(n), sum(if(fits, n, 0)), count(*), count_if(fits)
+                FROM (SELECT n, {either} NOT NULL AS fits FROM ({counted}))"""
+            cells, fitting_cells, values, fitting_values = self._db.sql(query).fetchall()[0]
+            if not cells:
+                return "text" if self._db.sql(sample).fetchall() else "empty"
+            # One frequent word, such as "unknown", may outnumber a column's numbers.
+            if 2 * fitting_cells > cells or fitting_values >= max(10, 0.9 * values):
                 return kind
         return "text"
 
@@ -171,15 +175,24 @@ class Table:
         name = self._types[column].split("(")[0]
         return name.removesuffix("EGER").endswith(_NUMERIC_TYPES) and not self._types[column].endswith("]")
 
+    def _is_plain(self, column: int) -> bool:
+        """Whether every cell is a number like -12.5, or empty. Such a column skips the costly expressions."""
+        if column not in self._plain:
+            plain = f"regexp_full_match(c{column}, '{notation.PLAIN_NUMBER}')"
+            query = f"SELECT bool_and({plain} AND NOT list_contains({self._missing}, c{column})) FROM cells"
+            self._plain[column] = self._types[column] == "VARCHAR" and bool(
+                self._db.sql(query).fetchall()[0][0]
+            )
+        return self._plain[column]
+
     def _cells(self, column: int) -> str:
         """A query for each row's position `i` and trimmed text `v`, which is NULL where it means no value."""
-        missing = ", ".join(literal(text) for text in ["", *self._written.missing])
         text = f"CAST(c{column} AS VARCHAR)"
         edge = r"[\s\pZ\x00]"
         trimmed = f"""CASE WHEN regexp_full_match({text}, '[!-~](.*[!-~])?') THEN {text}
             ELSE regexp_replace({text}, '^{edge}+|{edge}+$', '', 'g') END"""
         # IN would become a join, after which LIMIT no longer means the first rows.
-        return f"""SELECT i, CASE WHEN NOT list_contains([{missing}], t) THEN t END AS v
+        return f"""SELECT i, CASE WHEN NOT list_contains({self._missing}, t) THEN t END AS v
             FROM (SELECT rowid AS i, {trimmed} AS t FROM cells)"""
 
     def _floats(self, query: str) -> list[np.ndarray]:
@@ -192,6 +205,9 @@ class Table:
 
     def _readings(self, column: int, kind: str) -> tuple[list[np.ndarray], np.ndarray]:
         """The column read in each of the kind's two ways, and which of its rows hold a value."""
+        if kind == "number" and self._is_plain(column):
+            readings = self._floats(f"SELECT rowid AS i, {notation.plain_readings(f'c{column}')} FROM cells")
+            return readings, ~np.isnan(readings[0])
         both = ", ".join(f"{_read(kind, way)} AS way{n}" for n, way in enumerate(_READINGS[kind]))
         present = f"CAST(coalesce(NOT {notation.is_placeholder('v')}, false) AS DOUBLE) AS present"
         *readings, flags = self._floats(f"SELECT i, {both}, {present} FROM ({self._cells(column)})")
@@ -216,7 +232,10 @@ class Table:
         differ = present & (readings[0] != readings[1])
         if not differ.any():
             return readings[0]
-        way = self._decimal_mark() if kind == "number" else self._date_order()
+        if kind == "number":
+            way = self._decimal_mark(has_commas=bool((abs(readings[0]) > abs(readings[1])).any()))
+        else:
+            way = self._date_order()
         if way is None:
             remedy = {
                 "number": "may have a decimal mark or a thousands mark. Save it without thousands marks "
@@ -228,7 +247,7 @@ class Table:
         self._shown[kind].add(way)
         return readings[ways.index(way)]
 
-    def _decimal_mark(self) -> str | None:
+    def _decimal_mark(self, has_commas: bool) -> str | None:
         """The mark for a column like 1.234, 5.678 that can be read with either."""
         given = self._written
         if given.decimal and given.separator is None:
@@ -237,8 +256,8 @@ class Table:
             return next(iter(self._marks_in_file))
         if given.decimal and given.separator == self.separator:
             return given.decimal
-        # Spreadsheets that write decimal commas do not put commas between cells.
-        return "." if self.separator in (",", "") and not self._marks_in_file else None
+        # Points between thousands come with semicolons between cells.
+        return "." if self.separator in (",", "") and not (has_commas or self._marks_in_file) else None
 
     def _date_order(self) -> str | None:
         given = self._written
