@@ -22,7 +22,7 @@ class Notation:
     decimal: str | None = None
     """The decimal mark, "." or ",": is 1,234 about one or about a thousand?"""
     date_order: str | None = None
-    """"day_first" or "month_first": is 01/02/2024 in February or in January?"""
+    """Either "day_first" or "month_first": is 01/02/2024 in February or in January?"""
     separator: str | None = None
     """If set, `decimal` was learned from a file with this separator, and says nothing about other files."""
 

@@ -1,0 +1,88 @@
+"""Picks the job that suits `data.train`, and makes the generated rows that stand in when there is none."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import TensorDataset
+
+import treadle
+from treadle.errors import suggest
+from treadle.media import images
+from treadle.recipes.classifier.pictures import image_job
+from treadle.recipes.classifier.settings import ClassifierSettings, model_shape, refuse_unused
+from treadle.recipes.classifier.tabular import table_job
+from treadle.recipes.classifier.target import Target
+from treadle.recipes.classifier.task import make_task
+
+GENERATED_TRAIN = 50_000
+GENERATED_VAL = 10_000
+KINDS = {"generated": "generated rows", "table": "a table", "images": "images"}
+
+
+def generated_rows(
+    rows: int = GENERATED_TRAIN, features: int = 256, classes: int = 10, seed: int = 0
+) -> TensorDataset:
+    """float32 (rows, features) and int64 labels. Each class is four overlapping Gaussian clusters."""
+    generator = torch.Generator().manual_seed(seed)
+    centers = torch.randn(4 * classes, features, generator=generator) * 4 / features**0.5
+    cluster = torch.randint(len(centers), (rows,), generator=generator)
+    return TensorDataset(
+        torch.randn(rows, features, generator=generator).add_(centers[cluster]), cluster % classes
+    )
+
+
+def kind_of(path: Path) -> str:
+    """Whether the path, which must exist, names a "table" or "images"."""
+    if not path.exists():
+        beside = [other.name for other in path.parent.glob("*")]
+        raise treadle.InputError(f"{path} does not exist.{suggest(path.name, beside) or ' Check the path.'}")
+    return "images" if path.is_dir() or images.is_array_file(path) or images.is_image_file(path) else "table"
+
+
+def require_kind(path: Path, kind: str) -> None:
+    """Refuse a file that a model for `kind` cannot take."""
+    if (found := kind_of(path)) != kind:
+        raise treadle.InputError(
+            f"{path} is taken for {KINDS[found]}, but the model is for {KINDS[kind]}. "
+            "Give data of the kind that it trains on, or train a run with data.train=FILE."
+        )
+
+
+def make_job(settings: ClassifierSettings, assets: dict[str, Any] | None) -> treadle.Job:
+    """See `build`."""
+    data = settings.data
+    if settings.batch_size == 1 and (data.train is None or kind_of(data.train) == "images"):
+        raise treadle.InputError("This model has BatchNorm, which needs a batch_size of at least 2.")
+    if data.train is None:
+        if assets and assets["kind"] != "generated":
+            raise treadle.InputError(f"These weights are for {KINDS[assets['kind']]}. Give data.train.")
+        return _generated_job(settings)
+    kind = assets["kind"] if assets else kind_of(data.train)
+    for path in filter(None, (data.train, data.val)):
+        require_kind(path, kind)
+    return (table_job if kind == "table" else image_job)(settings, data.train, assets)
+
+
+def _generated_job(settings: ClassifierSettings) -> treadle.Job:
+    refuse_unused(settings, {"hidden", "dropout"}, "generated rows. Give data.train=FILE, or remove it")
+    x, y = generated_rows(GENERATED_TRAIN + GENERATED_VAL).tensors
+    train, val = (
+        TensorDataset(x[part], y[part]) for part in (slice(GENERATED_TRAIN), slice(GENERATED_TRAIN, None))
+    )
+    target = Target([str(index) for index in range(10)]).with_statistics(train.tensors[1].numpy())
+    shape = model_shape(settings, {"hidden": [512, 512], "dropout": 0.2})
+    assets = {"kind": "generated", "model": shape, "target": asdict(target)}
+    return treadle.Job(
+        make_task(assets),
+        train,
+        val,
+        defaults={
+            "batch_size": 256,
+            "epochs": 5,
+            "optimizer": {"name": "adamw", "lr": 1e-3, "weight_decay": 1e-4},
+        },
+        assets=assets,
+        notes=[f"No data.train given: training on {GENERATED_TRAIN:,} generated rows."],
+    )
