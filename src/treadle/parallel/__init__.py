@@ -1,0 +1,1 @@
+"""Several ranks: starting them, and sharing a step among them."""

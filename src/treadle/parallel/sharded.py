@@ -1,0 +1,100 @@
+"""FSDP2: each rank holds some rows of every weight, of its gradient and of its optimizer state."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from treadle.parallel.blocks import blocks_of
+from treadle.parallel.materialize import is_meta, materialize
+from treadle.parallel.strategy import Losses, Solo, broadcast, local_norm
+from treadle.traces import remember
+from treadle.world import is_sharded, local
+
+
+def _nodes(roots: Iterable[Tensor]) -> set[Any]:
+    found: set[Any] = set()
+    pending = [root.grad_fn for root in roots]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return found
+
+
+def _zeros(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+    return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)
+
+
+class Sharded(Solo):
+    name = "fsdp"
+    lockstep = True
+
+    def __init__(self, task: nn.Module, device: torch.device, seed: int) -> None:
+        self._task: Any = task
+        self._restore = None if is_meta(task) else remember(task)
+        self._originals = dict(task.named_parameters())
+        self._units: list[Any] = [*blocks_of(task), task]
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        for unit in self._units:  # One at a time, so a task from the meta device is never whole.
+            materialize(task, seed, set(unit.modules()))
+            whole = [parameter for parameter in unit.parameters() if not is_sharded(parameter)]
+            for tensor in (*whole, *unit.buffers()):
+                tensor.data = tensor.data.to(device).contiguous()
+            broadcast([*whole, *unit.buffers()])
+            fully_shard(unit, mesh=mesh, ignored_params={p for p in unit.parameters() if p.ndim == 0})
+            for parameter in (parameter for parameter in whole if parameter.ndim):
+                parameter.data = parameter.new_empty(0)
+        if hasattr(task, "set_reduce_scatter_unused_params"):
+            self._task.set_reduce_scatter_unused_params(True)
+        self._scalars = [
+            p for p in task.parameters() if p.ndim == 0 and p.requires_grad
+        ]  # Cannot be sharded.
+
+    def backward(self, forward: Callable[[], Losses], last: bool) -> None:
+        self._task.set_requires_gradient_sync(last)
+        loss, idle = forward()
+        live = [] if loss is None else [loss]
+        # Every rank must go back through the same blocks, but a mean over nothing has a gradient of NaN.
+        for node in _nodes(idle) - _nodes(live) if idle else ():
+            node.register_hook(_zeros)
+        torch.autograd.backward([*live, *idle])
+        for scalar in self._scalars if last else ():
+            scalar.grad = (
+                torch.zeros_like(scalar) if scalar.grad is None else scalar.grad / dist.get_world_size()
+            )
+            dist.all_reduce(scalar.grad)
+
+    def norm(self, gradients: list[Tensor], losses: Tensor) -> tuple[Tensor, Tensor]:
+        own = [local(gradient) for gradient in gradients if is_sharded(gradient) or dist.get_rank() == 0]
+        totals = torch.stack([local_norm(own, losses).double().square(), losses.double()])
+        dist.all_reduce(totals)
+        return totals[0].sqrt().to(losses.dtype), totals[1]
+
+    def agree(self, buffers: Iterable[Tensor]) -> None:
+        broadcast(buffers)
+
+    def gather(self) -> None:
+        self._task.unshard()
+
+    def release(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def unwrap(self, device: torch.device) -> None:
+        """Turn the task back into the plain module that it was, unless it came from the meta device."""
+        if self._restore is None:
+            return
+        self.release()
+        buffers = [(module, dict(module._buffers)) for module in self._task.modules()]
+        for name, parameter in self._task.named_parameters():
+            value = parameter.full_tensor() if is_sharded(parameter) else parameter
+            self._originals[name].data = value.detach().to(device)
+        self._restore()
+        for module, table in buffers:
+            module._buffers.update(table)
+        self._task.to(device)
