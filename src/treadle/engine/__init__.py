@@ -1,0 +1,1 @@
+"""One optimizer step, one evaluation pass, and the plan that says how to run them."""

@@ -1,0 +1,118 @@
+"""Trying a fast path, or a cut, on the probe's examples against plain eager arithmetic."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle.data.order import Ids
+from treadle.engine import fastpaths
+from treadle.engine.hardware import autocast
+from treadle.engine.objective import Pass, add_counts, values_of, weigh
+from treadle.engine.probe import Probe
+from treadle.errors import brief
+from treadle.parallel.strategy import Losses, Solo
+from treadle.world import World, local
+
+TOLERANCE = {"bf16": 0.2, "fp16": 0.2, "channels_last": 0.02, "compile": 0.02}
+"""The relative error that rounding explains. A ReLU that flips on one of a few examples costs a percent."""
+
+
+class Trial(NamedTuple):
+    loss: float
+    gradients: dict[str, Tensor]
+
+
+class Rehearsal:
+    """Every rank makes each call, and all get the same verdict."""
+
+    def __init__(self, probe: Probe, world: World) -> None:
+        self.probe, self._world = probe, world
+        self._plain: Trial | None = None
+
+    def trial(
+        self, groups: Sequence[Ids], precision: str | None = None, call: Callable[..., Any] | None = None
+    ) -> Trial:
+        """The loss and gradient of one step made of these passes."""
+        probe, total = self.probe, 0.0
+        backward = probe.strategy.backward if probe.strategy.lockstep else Solo().backward
+
+        def forward(each: Pass) -> Losses:
+            nonlocal total
+            with autocast(probe.device, precision or probe.precision):
+                values = values_of((call or probe.task)(each.batch))
+            loss, idle = weigh(values, each.counts, totals, probe.task.sums_losses)
+            total += 0.0 if loss is None else float(loss.detach())
+            return loss, idle
+
+        with probe.traceless(eager=call is None), torch.enable_grad():
+            passes = [probe.make_pass(ids) for ids in groups]
+            totals = add_counts([each.counts for each in passes])
+            try:
+                for each in passes:
+                    backward(lambda each=each: forward(each), each is passes[-1])  # type: ignore[misc]
+                named = probe.task.named_parameters()
+                return Trial(
+                    total, {name: local(p.grad).to_dense() for name, p in named if p.grad is not None}
+                )
+            finally:
+                probe.task.zero_grad()
+
+    def distance(self, reference: Trial, other: Trial, with_loss: bool = True) -> float:
+        """The relative error of the gradient or of the loss, whichever is larger; 0 if there is no reference."""
+        sums = {"size": 0.0, "error": 0.0}
+        for name in {**reference.gradients, **other.gradients}:
+            expected, found = (trial.gradients.get(name, torch.zeros(())) for trial in (reference, other))
+            sums["size"] += float(torch.linalg.vector_norm(expected)) ** 2
+            sums["error"] += float(torch.linalg.vector_norm(found - expected)) ** 2
+        sums |= {
+            "loss": abs(reference.loss) + 0.01,
+            "shift": abs(other.loss - reference.loss) if with_loss else 0,
+        }
+        totals = self._world.sum(sums)
+        if not math.isfinite(totals["size"] + totals["loss"]) or totals["size"] < 1e-20:
+            return 0.0
+        errors = math.sqrt(totals["error"] / totals["size"]), totals["shift"] / totals["loss"]
+        return max(errors) if all(map(math.isfinite, errors)) else math.inf
+
+    def objection(self, path: str, ragged: bool = False) -> str | None:
+        """Why `path`, one of `TOLERANCE`'s, must not be used."""
+        probe = self.probe
+        if self._plain is None:
+            self._plain = probe.within_memory(lambda: self.trial([probe.ids[: probe.size]]))
+        layout: AbstractContextManager[Any] = nullcontext()
+        if path == "channels_last":
+            layout = fastpaths.channels_last(probe.task)
+        failure, fast = None, self._plain
+        try:
+            with layout:
+                call = torch.compile(probe.task, dynamic=ragged) if path == "compile" else None
+                fast = self.trial([probe.ids[: probe.size]], path if path in ("bf16", "fp16") else None, call)
+        except Exception as error:
+            failure = f"it raised {brief(error)}"
+        if failure := next(filter(None, self._world.gather(failure)), None):
+            return failure
+        gap = self.distance(self._plain, fast)
+        rounding = TOLERANCE[path if probe.precision == "fp32" else "bf16"]
+        return f"it is {gap:.0%} away from plain {probe.precision}" if gap > rounding else None
+
+    def cut_error(self, limit: int) -> float | None:
+        """How far a cut gradient is from the whole one, if that is more than rounding and can be judged."""
+        probe = self.probe
+        size = max(2, min(limit, probe.size))
+        try:
+            whole = self.trial(
+                [probe.ids[start : start + size] for start in range(0, len(probe.ids), size)], "fp32"
+            )
+            cut = self.trial([probe.ids[start : start + 1] for start in range(len(probe.ids))], "fp32")
+        except Exception:  # Some tasks cannot take a single example, and the run may never give them one.
+            whole = cut = Trial(0, {})
+        error = self.distance(whole, cut, with_loss=False)
+        coarse = (
+            any(g.dtype.itemsize < 4 for g in whole.gradients.values())
+            or torch.get_float32_matmul_precision() != "highest"
+        )
+        return error if error > (0.05 if coarse else 2e-3) and not probe.noisy else None

@@ -1,0 +1,159 @@
+"""One optimizer step."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle.engine.buffers import Buffers
+from treadle.engine.hardware import autocast
+from treadle.engine.objective import Counts, Pass, Scalar, values_of, weigh
+from treadle.engine.tally import Measured
+from treadle.optim.ema import MovingAverage
+from treadle.optim.optimizer import Optimizer
+from treadle.optim.scaler import LossScale
+from treadle.parallel.strategy import Losses, Solo
+from treadle.seeds import GENERATORS, derive, seed_globals
+from treadle.task import Task
+from treadle.world import local
+
+Guard = Callable[[], AbstractContextManager[Any]]
+
+
+class Outcome(NamedTuple):
+    measured: list[Measured]
+    skipped: Scalar
+    """1 if the loss or the gradient was not finite, and so nothing changed."""
+    norm: Scalar
+
+
+@dataclass
+class Stepper:
+    task: Task
+    optimizer: Optimizer
+    strategy: Solo
+    device: torch.device
+    seed: int
+    precision: str = "fp32"
+    ranks: int = 1
+    clip_norm: float | None = None
+    scaler: LossScale | None = None
+    averages: Sequence[MovingAverage] = ()
+    frozen: set[str] = field(default_factory=set)
+    call: Callable[[Any], Any] | None = None
+    """The compiled task, if there is one."""
+
+    def __post_init__(self) -> None:
+        self.on_device = self.optimizer.fused and self.device.type != "cpu"
+        """Whether to decide a skip on the device. Otherwise the host reads one number, which on a CPU is free."""
+        self.whole = True
+        """False while an update is half applied."""
+        self._buffers = Buffers(self.task)
+        self._frozen_buffers = Buffers(self.task, self.frozen.__contains__)
+        self._frozen_buffers.mark()
+        self._generators = ("torch",) if self.task.static else GENERATORS
+        self._zero = torch.zeros((), device=self.device)
+        self._weights = [torch.zeros((), device=self.device) for _ in self.averages]
+        self._has_hook = self.task.overrides("after_step")
+
+    def __call__(
+        self, step: int, passes: Sequence[Pass], totals: Counts, guard: Guard = nullcontext
+    ) -> Outcome:
+        """Take the step after `step` earlier ones. Only inside `guard` may an exception be raised into it;
+        whatever is raised there, the task is left as it was."""
+        vars(self.task)["current_step"] = step  # Module.__setattr__ takes microseconds.
+        for average, weight in zip(self.averages, self._weights, strict=True):
+            if self.on_device:
+                weight.fill_(average.weight(step + 1))
+        outcome = self.run(step, passes, totals, guard)
+        if self._has_hook and not outcome.skipped:
+            with torch.no_grad():
+                self.task.after_step(step + 1)
+        vars(self.task)["current_step"] = step + 1
+        self.whole = True
+        return outcome
+
+    def seed_pass(self, step: int, key: int) -> None:
+        seed_globals(derive(self.seed, "step", step, key), self._generators, self.device)
+
+    def run(
+        self, step: int, passes: Sequence[Pass], totals: Counts, guard: Guard, seeds: bool = True
+    ) -> Outcome:
+        """The step's tensor work, which is all that a CUDA graph captures."""
+        measured: list[Measured] = []
+        losses: list[Tensor] = []
+        scale = self.ranks if self.scaler is None else self.scaler.scale * self.ranks
+
+        def forward(each: Pass) -> Losses:
+            if seeds:
+                self.seed_pass(step, each.key)
+            with autocast(self.device, self.precision):
+                values = values_of((self.call or self.task)(each.batch))
+            loss, idle = weigh(values, each.counts, totals, self.task.sums_losses, scale)
+            if loss is not None:
+                losses.append(loss.detach())
+            measured.append(
+                ({n: v.detach() if isinstance(v, Tensor) else v for n, v in values.items()}, each.counts)
+            )
+            return loss, idle
+
+        self.optimizer.clear()
+        self._buffers.mark()
+        try:
+            with guard():
+                for index, each in enumerate(passes, 1):
+                    self.strategy.backward(lambda each=each: forward(each), index == len(passes))  # type: ignore[misc]
+                if not passes:
+                    self.strategy.backward(lambda: (None, []), True)
+        except BaseException:
+            self.optimizer.clear()
+            self._buffers.restore()
+            raise
+        self.whole = False
+        with torch.no_grad():
+            return Outcome(
+                measured, *self._update(step, sum(losses[1:], losses[0]) if losses else self._zero)
+            )
+
+    def _update(self, step: int, loss: Tensor) -> tuple[Scalar, Scalar]:
+        gradients = [parameter.grad for parameter in self.optimizer.parameters if parameter.grad is not None]
+        norm, loss = self.strategy.norm(gradients, loss)
+        norm = self._rescale(gradients, norm)
+        self._frozen_buffers.restore()
+        skipped: Scalar
+        if self.on_device:
+            failed = ~(norm + loss).isfinite()
+            skipped = failed.float()
+            self.optimizer.step(skipped)
+            self._buffers.restore_if(failed)
+        elif skipped := float(not math.isfinite(norm.tolist() + loss.tolist())):  # type: ignore[arg-type]
+            self._buffers.restore()
+        else:
+            self.optimizer.step()
+        if self.ranks > 1:
+            self.strategy.agree(self._buffers.current())
+        for average, weight in zip(self.averages, self._weights, strict=True):
+            if self.on_device:
+                average.update(weight * (1 - skipped))
+            elif not skipped:
+                average.update(average.weight(step + 1))
+        if self.scaler is not None:
+            self.scaler.update(self._zero + skipped)
+        return skipped, norm
+
+    def _rescale(self, gradients: list[Tensor], norm: Tensor) -> Tensor:
+        """Undo the loss scale and clip, in one pass over the gradients. Returns the unscaled norm."""
+        factor = None
+        if self.scaler is not None:
+            factor = self.scaler.scale.reciprocal()
+            norm = norm * factor
+        if self.clip_norm is not None:
+            clip = (self.clip_norm / (norm + 1e-6)).clamp(max=1)
+            factor = clip if factor is None else factor * clip
+        if factor is not None and gradients:
+            torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
+        return norm

@@ -1,0 +1,68 @@
+"""Exact means. Values stay on the device until many can be read back together."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from treadle.engine.objective import Counts, Values, is_loss
+from treadle.trees import to_floats
+from treadle.world import World
+
+Measured = tuple[Values, Counts]
+Tally = dict[str, list[float]]
+"""The sum and the count of each name, as JSON data."""
+
+
+def tallies(groups: Sequence[Sequence[Measured]], sums_losses: bool) -> list[Tally]:
+    """One tally for each group of passes. A value whose count is zero is left out."""
+    flat = [
+        x
+        for group in groups
+        for values, counts in group
+        for name, v in values.items()
+        for x in (v, counts.of(name))
+    ]
+    numbers = iter(to_floats(flat))
+    results: list[Tally] = [{} for _ in groups]
+    for tally, group in zip(results, groups, strict=True):
+        for name in (name for values, _ in group for name in values):
+            value, count = next(numbers), next(numbers)
+            if count:
+                entry = tally.setdefault(name, [0.0, 0.0])
+                entry[0] += value if sums_losses and is_loss(name) else value * count
+                entry[1] += count
+    return results
+
+
+def over_ranks(own: list[Tally], world: World) -> list[Tally]:
+    """Every rank's tallies added, place by place."""
+    if world.size == 1:
+        return own
+    flat = {
+        f"{i}/{side}/{name}": pair[side]
+        for i, tally in enumerate(own)
+        for name, pair in tally.items()
+        for side in (0, 1)
+    }
+    totals: list[Tally] = [{} for _ in own]
+    for key, value in world.sum(flat).items():
+        index, side, name = key.split("/", 2)
+        totals[int(index)].setdefault(name, [0.0, 0.0])[int(side)] = value
+    return totals
+
+
+def add(total: Tally, part: Tally) -> None:
+    for name, (value, count) in part.items():
+        entry = total.setdefault(name, [0.0, 0.0])
+        entry[0] += value
+        entry[1] += count
+
+
+def means(tally: Tally) -> dict[str, float]:
+    """With `loss` as the sum of its terms, if there are any."""
+    values = {name: value / count for name, (value, count) in tally.items()}
+    terms = [value for name, value in values.items() if name.startswith("loss/")]
+    return {"loss": sum(terms), **values} if terms else values
+
+
+def prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}/{name}": value for name, value in values.items()}
