@@ -1,0 +1,1 @@
+"""The training loop, and the decisions that it takes between steps."""
