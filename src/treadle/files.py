@@ -9,6 +9,8 @@ from typing import BinaryIO
 
 from treadle.errors import CheckpointError
 
+_REMEDY = "Earlier checkpoints are intact. Make room on that disk or mend it, and run the same command again."
+
 
 def sync_folder(folder: Path) -> None:
     if sys.platform != "win32":
@@ -20,17 +22,14 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path, remedy: str = _REMEDY) -> Iterator[None]:
     """Turn a failure to write `path` into an error that names the cause and the remedy."""
     try:
         yield
     except CheckpointError:
         raise
     except OSError as error:
-        raise CheckpointError(
-            f"Cannot write {path}: {error.strerror or error}. Earlier checkpoints are intact. "
-            "Make room on that disk or mend it, and run the same command again."
-        ) from error
+        raise CheckpointError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import Dataset
 
 from treadle.seeds import derive
 
@@ -54,3 +56,19 @@ def shuffled(size: int, seed: int) -> Order:
 def sample(size: int, count: int, purpose: str) -> Ids:
     """Up to `count` distinct ids, always the same ones for a purpose."""
     return shuffled(size, derive(purpose))(np.arange(min(size, count)))
+
+
+class Source(Dataset):
+    """A dataset that says in which order it is trained on, and may know its examples' lengths."""
+
+    @property
+    def lengths(self) -> Ids | None:
+        return None
+
+    def order(self, seed: int, batch_size: int | None) -> Order:
+        """`batch_size` is None unless every step starts at a multiple of it."""
+        raise NotImplementedError
+
+
+def order_of(dataset: Any, seed: int, batch_size: int | None) -> Order:
+    return dataset.order(seed, batch_size) if isinstance(dataset, Source) else shuffled(len(dataset), seed)

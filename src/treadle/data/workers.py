@@ -10,8 +10,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
-import time
 import traceback
 from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection, wait
@@ -23,28 +21,17 @@ import torch.multiprocessing  # Makes pipes pass tensors through shared memory.
 from treadle.data.examples import Examples
 from treadle.data.order import Ids
 from treadle.errors import ExampleError, InputError, brief
+from treadle.processes import STOP_SIGNALS, die_with
 
 T = TypeVar("T")
 Request = list[tuple[Ids, Ids]]
 """The ids and places of several batches."""
 
-_STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, n)]
-
-
-def can_start() -> bool:
-    return not multiprocessing.current_process().daemon
-
-
-def _die_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
-
 
 def _serve(examples: Examples, requests: Any, results: Connection, reading: Any, parent: int) -> None:
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    die_with(parent)
     torch.set_num_threads(1)
     examples.on_read = lambda index: setattr(reading, "value", index)
     while True:
@@ -67,7 +54,7 @@ def _signals_held() -> Iterator[None]:
     if sys.platform == "win32":
         yield
         return
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
