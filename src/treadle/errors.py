@@ -31,6 +31,12 @@ class DivergedError(TreadleError, RuntimeError):
     """Training cannot go on: its steps are not finite, or its loss keeps exploding."""
 
 
+class RestartError(TreadleError):
+    """All ranks must start again from the last checkpoint."""
+
+    status = PAUSED
+
+
 class ExampleError(RuntimeError):
     """An example could not be loaded. The user's own exception, if there was one, is its cause."""
 

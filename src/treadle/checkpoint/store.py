@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,13 @@ log = logging.getLogger(__name__)
 Parts = Mapping[str, Mapping[str, Any]]
 """Mappings of tensors and plain data, such as `{"model": state_dict}`. Each becomes a file."""
 Files = dict[str, dict[str, Tensor]]
+
+
+def _host_buffer(like: Tensor) -> Tensor:
+    if like.is_cuda or like.nbytes < 1 << 22:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+    # NumPy asks for huge pages, which makes the first copy several times faster.
+    return torch.from_numpy(np.empty(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)
 
 
 class Store:
@@ -142,9 +150,7 @@ class Store:
             for name, tensor in tensors.items():
                 copy = previous.pop((file, name), None)
                 if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
-                    copy = torch.empty(
-                        tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
-                    )
+                    copy = _host_buffer(tensor)
                 self._staging[file, name] = copy.copy_(tensor, non_blocking=tensor.is_cuda)
         for device in {
             tensor.device for tensors in files.values() for tensor in tensors.values() if tensor.is_cuda

@@ -101,7 +101,7 @@ class Optimizer(OpenSection):
 
 
 class Schedule(Section):
-    name: Literal["constant", "linear", "cosine", "one_cycle", "inverse_sqrt"] = "constant"
+    name: Literal["constant", "linear", "cosine", "one_cycle", "inverse_sqrt", "range_test"] = "constant"
     """The shape of the learning rate after its warm-up."""
     warmup: NonNegativeFloat = 0
     """Steps of linear warm-up or, below 1, a fraction of the run. `one_cycle` rises for 0.3 by default."""

@@ -28,4 +28,7 @@ def schedule(name: str, total: int, warmup: float = 0, final: float = 0) -> Call
             return _cosine(1, final, progress)
         return math.sqrt(max(rising, 1) / (step + 1)) if name == "inverse_sqrt" else 1.0
 
-    return one_cycle if name == "one_cycle" else after_warmup
+    def range_test(step: int) -> float:
+        return float(1e-7 ** (1 - step / max(total - 1, 1)))
+
+    return {"one_cycle": one_cycle, "range_test": range_test}.get(name, after_warmup)

@@ -1,0 +1,1 @@
+"""The one place that turns settings into objects, and runs them."""

@@ -1,0 +1,45 @@
+"""Validating saved weights, outside any training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.checkpoint.weights import assign, weights_of
+from treadle.config.schema import Settings
+from treadle.config.trajectory import differences
+from treadle.engine.hardware import Hardware
+from treadle.engine.plan import choose_strategy
+from treadle.errors import InputError
+from treadle.parallel import ranks
+from treadle.runner.context import Build
+from treadle.runner.inputs import Inputs, Validation
+from treadle.runner.placing import place, reference_precision, torch_switches
+from treadle.runner.session import find_place
+from treadle.seeds import preserved
+
+
+def evaluate_weights(
+    build: Build, settings: Settings, assets: dict[str, Any], weights: Mapping[str, Any], step: int
+) -> dict[str, float]:
+    world, device = find_place(settings)
+    with preserved(device), torch_switches(settings), ranks.joined(world, device) as world:
+        inputs = Inputs.build(build, settings, assets)
+        if not inputs.validation:
+            raise InputError("This job has no validation set. Give it one, as with data.val=FILE.")
+        inputs.initialise_lazy_layers()
+        task, hardware = inputs.task, Hardware.of(device, world.local_size)
+        saved, built = (
+            {n: list(getattr(w, "shape", ())) for n, w in each.items()}
+            for each in (weights, weights_of(task))
+        )
+        if lines := list(differences(saved, built).values()):
+            raise InputError(
+                "The task no longer fits the run's weights. Undo the change:\n  " + "\n  ".join(lines[:6])
+            )
+        strategy = place(
+            task, choose_strategy(settings.strategy, task, hardware, world), hardware, world, settings.seed
+        )
+        assign(task, weights)
+        task.current_step = step
+        share = -(-settings.batch_size // world.size)
+        limit = share if settings.micro_batch == "auto" else min(share, settings.micro_batch)
+        return Validation(inputs, limit, hardware, world, strategy)(reference_precision(settings))

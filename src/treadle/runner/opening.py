@@ -1,0 +1,72 @@
+"""A stage's first writes and first lines, once nothing can refuse it any more."""
+
+import logging
+from typing import Any
+
+from treadle.config.trajectory import as_json
+from treadle.config.validate import with_defaults
+from treadle.runner.context import Context
+from treadle.runner.environment import write_environment
+from treadle.runner.inputs import Inputs
+from treadle.runner.resuming import Start
+
+log = logging.getLogger(__name__)
+
+
+def _write(context: Context, inputs: Inputs, start: Start, plan: dict[str, Any]) -> None:
+    folder, outputs, step = context.folder, context.outputs, start.progress.step
+    hardware = context.hardware.signature
+    if not context.started:
+        settings = with_defaults(context.settings, inputs.job.defaults)
+        folder.write_config(settings.model_copy(update={"run_dir": settings.run_dir or folder.path}))
+    run_id = write_environment(
+        folder.path, hardware=hardware, ranks=context.world.size, plan=plan, **context.details
+    )
+    own = None if start.branches else start.checkpoint
+    if not context.started:
+        outputs.open(folder.path)
+        if own is None and outputs.log_bytes:
+            log.warning(
+                "An earlier attempt in %s ended before its first checkpoint. Starting again.", folder.path
+            )
+    if own is not None or start.weights is None:
+        folder.store.tidy(step if own else -1)
+        outputs.rewind(step, own.record["log_bytes"] if own else 0)
+    if not context.started:
+        outputs.mark(step, "start")
+        if specs := [tracker.model_dump() for tracker in context.settings.trackers]:
+            from treadle.tracking.trackers import Trackers
+
+            outputs.trackers = Trackers(specs, folder.path, run_id, as_json(inputs.settings), step)
+
+
+def open_outputs(
+    context: Context,
+    inputs: Inputs,
+    start: Start,
+    total: int,
+    model: str,
+    words: list[str],
+    plan: dict[str, Any],
+) -> None:
+    context.world.first(lambda: _write(context, inputs, start, plan))
+    context.started = True
+    progress, stages = start.progress, len(context.settings.stages)
+    if stages:
+        log.info("Stage %d of %d", progress.stage + 1, stages)
+    for note in inputs.job.notes:
+        log.info("%s", note)
+    log.info("%s", model)
+    log.info("Plan: %s", ", ".join(words))
+    size = f"{total - progress.first_step:,} steps of {inputs.settings.batch_size} from {len(inputs.train):,} examples"
+    log.info("Run folder %s: %s", inputs.settings.run_dir or context.folder.path, size)
+    if start.checkpoint and start.branches:
+        log.info("Branching from %s.", start.checkpoint.path)
+    elif start.checkpoint and progress.finished and (progress.step == total or progress.stopped_early):
+        log.info(
+            "This %s already finished at step %d, so it trains no further.",
+            "stage" if stages else "run",
+            progress.step,
+        )
+    elif start.checkpoint:
+        log.info("Resuming from step %d.", progress.step)

@@ -1,0 +1,1 @@
+"""Commands that are made of several runs, or of none."""
