@@ -1,6 +1,7 @@
 """The mirror against a plain folder, driven as the loop drives it."""
 
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -129,12 +130,27 @@ def test_close_gives_up_and_the_next_start_catches_up(writes, caplog):
     assert contents(COPY) == contents("a")
 
 
+def test_catching_up_leaves_out_weights_from_before_the_run_was_extended():
+    Machine("a", "elsewhere").run(1)
+    Path("a/model.safetensors").write_bytes(b"stale")
+    os.utime("a/model.safetensors", (0, 0))
+    assert Machine("a", COPY).mirror.close()
+    assert mirrored() == [1] and not (COPY / "model.safetensors").exists()
+
+
 def test_close_with_a_timeout_abandons_a_stuck_upload(writes, caplog):
     writes.open.clear()
     machine = Machine("a", COPY)
     machine.save(1)
     assert not machine.mirror.close(0.01)
     assert "is behind" in caplog.text and "step 1 is safe" in caplog.text
+
+
+def test_a_mirror_that_has_everything_is_not_called_behind_for_lack_of_time(caplog):
+    machine = Machine("a", COPY)
+    machine.save(1)
+    machine.settle()
+    assert machine.mirror.close(0) and not caplog.text
 
 
 def test_a_slow_upload_is_awaited_while_the_server_answers(writes, monkeypatch):
@@ -279,6 +295,18 @@ def test_a_silent_mirror_does_not_hold_the_start(monkeypatch, caplog):
     Machine("a", "memory://silent")
     release.set()
     assert "cannot be reached (no answer" in caplog.text and "from the beginning" in caplog.text
+
+
+def test_one_failed_request_does_not_make_a_blank_machine_start_afresh(monkeypatch):
+    Machine("a", COPY).run(1)
+
+    def names(*_):
+        monkeypatch.delattr(remote._Disk, "names")
+        raise remote.RemoteError("the line is down")
+
+    monkeypatch.setattr(remote._Disk, "names", names, raising=False)
+    Machine("b", COPY)
+    assert steps_in(Path("b/checkpoints")) == [1]
 
 
 def test_checkpoints_that_are_seen_but_cannot_be_fetched_stop_a_blank_machine(monkeypatch):

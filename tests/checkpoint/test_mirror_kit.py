@@ -3,6 +3,7 @@
 import json
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -13,7 +14,11 @@ from treadle.checkpoint.store import Store
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
+    """Retries come at once, and no mirror outlives its test and the servers that the test set up."""
     monkeypatch.setattr(mirror, "BACKOFF", (0.01, 0.05))
+    yield
+    while Machine.mirrors:
+        Machine.mirrors.pop().close(0)
 
 
 def eventually(condition):
@@ -31,10 +36,13 @@ def contents(folder):
 class Machine:
     """A run folder with its store and its mirror. `noise` stands for other hardware's rounding."""
 
+    mirrors: ClassVar[list] = []
+
     def __init__(self, folder, url, job="job", restore=True, noise=0):
         self.folder, self.job, self.noise = Path(folder), job, noise
         self.folder.mkdir(exist_ok=True)
         self.mirror = mirror.Mirror(str(url), self.folder)
+        self.mirrors.append(self.mirror)
         if restore:
             self.mirror.restore()
         self.store = Store(self.folder / "checkpoints", None, self.mirror.push, self.mirror.in_use)

@@ -9,8 +9,8 @@ from pathlib import Path
 from treadle.checkpoint import manifest
 from treadle.checkpoint.address import Address
 from treadle.checkpoint.reading import steps_in
-from treadle.checkpoint.remote import RemoteError, SilenceError, remote_at
-from treadle.checkpoint.replica import OTHER_JOB, WEIGHTS, OccupiedError, Replica, job_of
+from treadle.checkpoint.remote import PATIENCE, RemoteError, SilenceError, remote_at
+from treadle.checkpoint.replica import OTHER_JOB, OccupiedError, Replica, job_of
 from treadle.errors import CheckpointError, InputError
 from treadle.files import writing
 
@@ -44,10 +44,10 @@ class Mirror:
         self._thread: threading.Thread | None = None
         self._step: int | None = None
         self._files: list[Path] = []
-        self._unsure_of_weights = False
+        self._catching_up = False
         self._reading: Collection[int] = ()
         # Requests are numbered, so that one that arrives during an upload is not taken as served by it.
-        self._asked = self._served = 0
+        self._asked = self._served = self._owed = 0
         self._closing = self._closed = False
         self._fault: str | None = None
         self._told = 0.0
@@ -59,6 +59,7 @@ class Mirror:
         """
         faults: dict[int, str] = {}
         seen: list[int] = []
+        deadline = time.monotonic() + PATIENCE
         for attempt in range(1, _TRIES + 1):
             try:
                 seen = self._replica.steps()
@@ -66,7 +67,8 @@ class Mirror:
                     step = self._fetch_newest(seen, faults)
                 break
             except RemoteError as error:
-                if attempt == _TRIES or isinstance(error, SilenceError) or not seen:
+                late = not seen and time.monotonic() > deadline
+                if late or attempt == _TRIES or isinstance(error, SilenceError):
                     step = self._without_mirror(error, bool(seen))
                     break
                 time.sleep(BACKOFF[attempt - 1])
@@ -79,7 +81,7 @@ class Mirror:
         for line in lines:
             log.warning("Passing over the damaged checkpoint %s.", line)
         if step is not None:
-            self._unsure_of_weights = (self._run_dir / WEIGHTS).is_file()
+            self._catching_up = True
             self._request(step)
 
     def push(self, checkpoint: Path) -> None:
@@ -99,9 +101,9 @@ class Mirror:
     def close(self, timeout: float | None = None) -> bool:
         """Wait for uploads, for `timeout` seconds or a few failures at most. False if any are left."""
         with self._changed:
-            if self._closed or self._step is None:
-                return self._served == self._asked
-            self._closing = True
+            if self._closing or self._step is None:
+                return self._served >= self._owed
+            self._closing, self._owed = True, self._asked
             self._request(self._step)  # The log may have grown since the last checkpoint.
             try:
                 self._changed.wait_for(lambda: self._closed, timeout)
@@ -109,7 +111,7 @@ class Mirror:
                 self._closed = True
                 self._remote.close()
                 self._changed.notify_all()
-                if self._served < self._asked:
+                if self._served < self._owed:
                     log.warning(
                         "The mirror %s is behind: it %s The run up to step %d is safe in %s.",
                         self._address,
@@ -117,7 +119,7 @@ class Mirror:
                         self._step,
                         self._run_dir,
                     )
-            return self._served == self._asked
+            return self._served >= self._owed
 
     def _fetch_newest(self, remote: list[int], faults: dict[int, str]) -> int | None:
         """The newest step that is whole here, fetched if need be. `faults` gets those passed over."""
@@ -223,9 +225,8 @@ class Mirror:
             self._reading = steps
 
         began = time.monotonic()
-        weights = self._run_dir / WEIGHTS
-        if self._unsure_of_weights and weights.is_file() and self._replica.lacks(step, WEIGHTS):
-            files = [*files, weights]
+        if self._catching_up:
+            files = [*self._replica.unsent_results(step), *files]
         if self._replica.upload(step, files, hold):
             self.seconds = time.monotonic() - began
-        self._unsure_of_weights = False
+        self._catching_up = False

@@ -49,7 +49,10 @@ def _size(source: Path | bytes) -> int:
 
 
 class Remote:
-    """Names are relative to the folder, with forward slashes. Nothing is contacted before the first call."""
+    """Names are relative to the folder, with forward slashes. Nothing is contacted before the first call.
+
+    A `size` is the bytes to expect at most, and only bounds the wait.
+    """
 
     def __init__(self, address: Address) -> None:
         self._address = address
@@ -74,11 +77,10 @@ class Remote:
         except MissingError:
             return []
 
-    def read(self, name: str) -> bytes:
-        return self._call(lambda: self._fs.cat_file(self._path(name)), size=1 << 20)
+    def read(self, name: str, size: int = 1 << 20) -> bytes:
+        return self._call(lambda: self._fs.cat_file(self._path(name)), size)
 
-    def fetch(self, name: str, target: Path, size: int = 1 << 30) -> None:
-        """Download a file of at most about `size` bytes."""
+    def fetch(self, name: str, target: Path, size: int) -> None:
         self._call(lambda: self._fs.get_file(self._path(name), str(target)), size)
 
     def write(self, files: Content) -> None:

@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 Manifest = dict[str, Any]
 METRICS = "metrics.jsonl"
-WEIGHTS = "model.safetensors"
 OTHER_JOB = "holds a run of another job, so nothing is copied either way. Give each run its own mirror."
-_SIDE_FILES = (METRICS, "config.yaml", "run.json")
+_SIDE_FILES = ("config.yaml", "run.json", METRICS)
+_RESULTS = ("model.safetensors", "model.json")
 _LAST = 2
 """The newest checkpoints that a replica keeps: one to resume from, and one in case that is damaged."""
 
@@ -73,7 +73,7 @@ class Replica:
     def ours(self, step: int) -> Manifest | None:
         """The manifest here, if it is readable."""
         path = self._run_dir / folder_of(step) / MANIFEST
-        with contextlib.suppress(FileNotFoundError, CheckpointError):
+        with contextlib.suppress(OSError):
             return manifest.parse(path.read_bytes(), path)
         return None
 
@@ -107,7 +107,7 @@ class Replica:
         try:
             for name, entry in content["files"].items():
                 manifest.check_file(self._run_dir / folder_of(step) / name, entry)
-        except CheckpointError:
+        except OSError:
             return False
         return True
 
@@ -153,9 +153,14 @@ class Replica:
                 self._prune(old, content)
         return moved
 
-    def lacks(self, step: int, name: str) -> bool:
-        """Whether a file that goes with the local checkpoint `step` may be missing there, or out of date."""
-        return self._intact(step) != self.ours(step) or name not in self._remote.names()
+    def unsent_results(self, step: int) -> list[Path]:
+        """The final files of a run that ended at `step`, unless they are known to be there."""
+        results = [path for name in _RESULTS if (path := self._run_dir / name).is_file()]
+        # Older files are from an earlier end, past which the run was extended.
+        saved = min(path.stat().st_mtime for path in (self._run_dir / folder_of(step)).iterdir())
+        results = [path for path in results if path.stat().st_mtime >= saved]
+        there = self._remote.names() if results and self._intact(step) == self.ours(step) else ()
+        return [path for path in results if path.name not in there]
 
     def _intact(self, step: int) -> Manifest | None:
         with contextlib.suppress(CheckpointError):
@@ -223,7 +228,7 @@ class Replica:
     def _fetch_side_files(self, log_bytes: int) -> None:
         for name in _SIDE_FILES:
             with contextlib.suppress(MissingError):
-                data = self._remote.read(name)
+                data = self._remote.read(name, size=1 << 28)
                 with replacing(self._run_dir / name) as file:
                     file.write(data)
                 self._side_hashes[name] = xxhash.xxh3_64_intdigest(data)
