@@ -56,9 +56,7 @@ def fit(
     from treadle.runner import session
 
     job = Job(task, train, val, collate, lengths)
-    return session.run(
-        lambda *_: job, checked, type(task).__name__.lower(), began, observers, returns_task=True
-    )
+    return session.run(lambda *_: job, checked, type(task).__name__.lower(), began, observers, returns_task=True)
 
 
 def builder(settings: Settings) -> "Build":
@@ -71,9 +69,7 @@ def builder(settings: Settings) -> "Build":
 def job_name(path: Path) -> str:
     from treadle.config.compose import RECIPES
 
-    return (
-        f"{path.parent.name}-{path.stem}".removesuffix("-default") if RECIPES in path.parents else path.stem
-    )
+    return f"{path.parent.name}-{path.stem}".removesuffix("-default") if RECIPES in path.parents else path.stem
 
 
 def with_run_dir(settings: Settings, path: Path) -> Settings:
@@ -86,9 +82,7 @@ def with_run_dir(settings: Settings, path: Path) -> Settings:
     return settings.model_copy(update={"run_dir": Path("runs", f"{job_name(path)}-{key}")})
 
 
-def train_composed(
-    settings: Settings, path: Path, began: float, observers: Sequence[Observer] = ()
-) -> Result:
+def train_composed(settings: Settings, path: Path, began: float, observers: Sequence[Observer] = ()) -> Result:
     from treadle.runner import session
 
     details = {"source": str(path)}
@@ -97,9 +91,7 @@ def train_composed(
     )
 
 
-def train(
-    recipe: str | os.PathLike[str], overrides: Sequence[str] = (), observers: Sequence[Observer] = ()
-) -> Result:
+def train(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), observers: Sequence[Observer] = ()) -> Result:
     """`treadle train` from Python: a recipe's name or a YAML file, and `key=value` overrides."""
     began = time.monotonic()
     from treadle.config.compose import compose, locate

@@ -28,8 +28,6 @@ def select(names: Collection[str], patterns: Iterable[str], setting: str) -> set
             known = {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}
             nearest = sorted(name for name in known if name.endswith("." + pattern))[:3]
             nearest = nearest or difflib.get_close_matches(pattern, known, n=3, cutoff=0)
-            raise InputError(
-                f"{setting}: '{pattern}' matches nothing. The nearest names: {', '.join(nearest)}."
-            )
+            raise InputError(f"{setting}: '{pattern}' matches nothing. The nearest names: {', '.join(nearest)}.")
         chosen |= found
     return chosen

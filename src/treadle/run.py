@@ -33,9 +33,7 @@ class Run:
     def __init__(self, path: PathLike) -> None:
         path = Path(path).expanduser()
         only_final = (
-            (path / ABOUT_WEIGHTS).is_file()
-            and (path / WEIGHTS).is_file()
-            and not steps_in(path / "checkpoints")
+            (path / ABOUT_WEIGHTS).is_file() and (path / WEIGHTS).is_file() and not steps_in(path / "checkpoints")
         )
         self._checkpoint = None if only_final else locate(path, parts=("model", "ema"))
         if self._checkpoint is None:
@@ -53,7 +51,8 @@ class Run:
         if not self._stored["build"]:
             raise InputError(
                 f"{self.path} was trained by treadle.fit, so only your script can make its task. There, use "
-                "task.load_state_dict(treadle.load_weights(run)), or describe the job in a YAML file with a build function."
+                "task.load_state_dict(treadle.load_weights(run)), or describe the job in a YAML file "
+                "with a build function."
             )
         environment = read_environment(self.path)
         origin = Path(environment.get("directory", "."))
@@ -69,9 +68,7 @@ class Run:
         if self._checkpoint is not None:
             return version(self._checkpoint, which)
         if which not in ("final", json.loads((self.path / ABOUT_WEIGHTS).read_bytes())["weights"]):
-            raise InputError(
-                f"{self.path} has no checkpoints left, so only its final weights, {WEIGHTS}, remain."
-            )
+            raise InputError(f"{self.path} has no checkpoints left, so only its final weights, {WEIGHTS}, remain.")
         return safetensors.torch.load_file(self.path / WEIGHTS)
 
     def weights(self, which: str = "final") -> dict[str, Any]:
@@ -86,9 +83,7 @@ class Run:
         weights, output = self._lazy(which), Path(output)
         if module:
             chosen = select(weights, [module], "module")
-            weights = {
-                name.removeprefix(f"{module}."): value for name, value in weights.items() if name in chosen
-            }
+            weights = {name.removeprefix(f"{module}."): value for name, value in weights.items() if name in chosen}
         if (
             output.resolve() == (self.path / WEIGHTS).resolve()
             or (self.path / "checkpoints").resolve() in output.resolve().parents
@@ -113,9 +108,5 @@ class Run:
         """Call the `predict` function of the run's recipe or YAML file."""
         settings = self._revised()
         if settings.predict is None:
-            raise InputError(
-                "This run has no predict function. Name one in its YAML file: 'predict: module.function'."
-            )
-        return imported(settings.predict, "predict")(
-            self, Path(source), None if output is None else Path(output)
-        )
+            raise InputError("This run has no predict function. Name one in its YAML file: 'predict: module.function'.")
+        return imported(settings.predict, "predict")(self, Path(source), None if output is None else Path(output))

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from treadle.errors import InputError
 from treadle.task import Task
 
-_CLASSES = {nn.CrossEntropyLoss: F.cross_entropy, nn.NLLLoss: F.nll_loss}
-_ELEMENTS = {
+_CLASSES: dict[Any, Any] = {nn.CrossEntropyLoss: F.cross_entropy, nn.NLLLoss: F.nll_loss}
+_ELEMENTS: dict[Any, Any] = {
     nn.MSELoss: F.mse_loss,
     nn.L1Loss: F.l1_loss,
     nn.SmoothL1Loss: F.smooth_l1_loss,
@@ -61,8 +61,7 @@ class Supervised(Task):
         self.metrics = dict(metrics or {})
         function = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
         self._classifies, self._elementwise = (
-            function in kinds.values()
-            or getattr(type(function), "forward", None) in {k.forward for k in kinds}
+            function in kinds.values() or getattr(type(function), "forward", None) in {k.forward for k in kinds}
             for kinds in (_CLASSES, _ELEMENTS)
         )
         self.sums_losses = self._option("reduction") == "sum"
@@ -115,9 +114,7 @@ class Supervised(Task):
         if self._elementwise:
             return {} if self._option("reduction") == "batchmean" else {"loss": target.numel()}
         if target.is_floating_point():
-            return dict.fromkeys(
-                ("loss", "accuracy"), target.numel() // target.shape[min(1, target.ndim - 1)]
-            )
+            return dict.fromkeys(("loss", "accuracy"), target.numel() // target.shape[min(1, target.ndim - 1)])
         labelled = self._labelled(target)
         count = labelled.sum()
         weight = self._option("weight")

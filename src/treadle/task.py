@@ -25,9 +25,7 @@ class Task(nn.Module):
 
     def forward(self, batch: Any) -> Tensor | Mapping[str, Tensor | float]:
         """Scalar means over the batch: `loss`, or several `loss/<term>` to be summed, and any metrics."""
-        raise NotImplementedError(
-            f"{type(self).__name__} needs a forward(self, batch) that returns its loss."
-        )
+        raise NotImplementedError(f"{type(self).__name__} needs a forward(self, batch) that returns its loss.")
 
     def counts(self, batch: Any) -> Mapping[str, Tensor | float]:
         """What each of `forward`'s means is over. Names left out are means over the examples.

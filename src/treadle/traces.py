@@ -7,22 +7,26 @@ from typing import Any
 from torch import nn
 
 
-def remember(module: nn.Module) -> Callable[[], None]:
-    """A function that puts back every submodule's class, attributes, and the contents of plain containers."""
-    saved = [
-        (part, type(part), dict(vars(part)), [(v, v.copy()) for v in vars(part).values() if _is_container(v)])
-        for part in module.modules()
-    ]
+def remember(module: nn.Module, chosen: Callable[[str], object] | None = None) -> Callable[[], None]:
+    """A function that puts back every submodule's class, and its attributes (or those whose names are
+    `chosen`) with the contents of plain containers."""
+
+    def attributes(part: nn.Module) -> dict[str, Any]:
+        return {name: value for name, value in vars(part).items() if chosen is None or chosen(name)}
+
+    saved = [(part, type(part), attributes(part)) for part in module.modules()]
+    containers = [(value, value.copy()) for _, _, own in saved for value in own.values() if _is_container(value)]
 
     def restore() -> None:
-        for part, kind, attributes, containers in saved:
+        for part, kind, own in saved:
             if type(part) is not kind:
                 part.__class__ = kind
-            vars(part).clear()
-            vars(part).update(attributes)
-            for container, contents in containers:
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(contents)
+            for name in attributes(part).keys() - own.keys():
+                del vars(part)[name]
+            vars(part).update(own)
+        for container, contents in containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
 
     return restore
 

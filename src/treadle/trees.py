@@ -80,9 +80,7 @@ def encode(tree: Any, tensors: dict[str, Tensor], path: str) -> Any:
         tensors[path] = tree.detach()
         return {"tensor": path}
     if isinstance(tree, Mapping):
-        return {
-            "dict": [[encode(k, tensors, path), encode(v, tensors, f"{path}/{k}")] for k, v in tree.items()]
-        }
+        return {"dict": [[encode(k, tensors, path), encode(v, tensors, f"{path}/{k}")] for k, v in tree.items()]}
     if isinstance(tree, (list, tuple)):
         items = [encode(item, tensors, f"{path}/{index}") for index, item in enumerate(tree)]
         return items if isinstance(tree, list) else {"tuple": items}

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from checkpoint.test_mirror_kit import Machine, contents, eventually, quick  # noqa: F401
+from checkpoint.mirror_kit import Machine, contents, eventually, quick  # noqa: F401
 from fsspec.implementations.memory import MemoryFileSystem
 
 from treadle.checkpoint import manifest, mirror, remote

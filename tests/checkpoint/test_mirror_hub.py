@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from checkpoint.test_mirror_kit import Machine, contents, quick  # noqa: F401
+from checkpoint.mirror_kit import Machine, contents, quick  # noqa: F401
 
 TOKEN = "hf_" + "t0ken" * 6
 SHA = "0" * 40

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoint.test_mirror_kit import Machine, contents, eventually, quick  # noqa: F401
+from checkpoint.mirror_kit import Machine, contents, eventually, quick  # noqa: F401
 from torch import nn
 from torch.utils.data import TensorDataset
 

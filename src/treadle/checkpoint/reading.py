@@ -31,9 +31,7 @@ class Checkpoint:
     manifest: dict[str, Any]
 
     @classmethod
-    def open(
-        cls, path: Path, world: World | None = None, parts: Collection[str] | None = None
-    ) -> "Checkpoint":
+    def open(cls, path: Path, world: World | None = None, parts: Collection[str] | None = None) -> "Checkpoint":
         """Check the files, or those of some `parts`. Ranks share the work and agree on the result."""
         ranks = world or World()
         found: dict[str, Any] = {}
@@ -43,9 +41,7 @@ class Checkpoint:
                 found.update(manifest.parse((path / manifest.MANIFEST).read_bytes(), path))
             except FileNotFoundError:
                 raise CheckpointError(f"{manifest.MANIFEST} is missing") from None
-            names = [
-                name for name in found["files"] if parts is None or name.split(".")[0].split("-")[0] in parts
-            ]
+            names = [name for name in found["files"] if parts is None or name.split(".")[0].split("-")[0] in parts]
             for name in names[ranks.rank :: ranks.size]:
                 manifest.check_file(path / name, found["files"][name])
 
@@ -67,9 +63,7 @@ class Checkpoint:
 
         def lazy(name: str) -> Any:
             dtype, shape, shards = content["tensors"][name]
-            return Lazy(
-                getattr(torch, dtype), tuple(shape), functools.partial(self._read, part, name, shape, shards)
-            )
+            return Lazy(getattr(torch, dtype), tuple(shape), functools.partial(self._read, part, name, shape, shards))
 
         return {name: decode(data, lazy) for name, data in content["values"].items()}
 
@@ -95,9 +89,7 @@ def steps_in(folder: Path) -> list[int]:
     return sorted(step for step in steps if step is not None)
 
 
-def newest(
-    folder: Path, world: World | None = None, parts: Collection[str] | None = None
-) -> Checkpoint | None:
+def newest(folder: Path, world: World | None = None, parts: Collection[str] | None = None) -> Checkpoint | None:
     """The newest whole checkpoint; None only if there is none at all, whole or damaged."""
     faults = []
     for step in reversed((world or World()).first(lambda: steps_in(folder))):

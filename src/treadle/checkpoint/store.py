@@ -138,9 +138,7 @@ class Store:
                 shards = self._world.size if is_sharded(tensor) else 0
                 described[name] = [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), shards]
                 if shards or self._world.rank == 0:
-                    files.setdefault(file_name(part, self._world.rank if shards else None), {})[name] = local(
-                        tensor
-                    )
+                    files.setdefault(file_name(part, self._world.rank if shards else None), {})[name] = local(tensor)
             contents[part] = {"values": values, "tensors": described}
         return files, contents
 
@@ -152,13 +150,9 @@ class Store:
                 if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
                     copy = _host_buffer(tensor)
                 self._staging[file, name] = copy.copy_(tensor, non_blocking=tensor.is_cuda)
-        for device in {
-            tensor.device for tensors in files.values() for tensor in tensors.values() if tensor.is_cuda
-        }:
+        for device in {tensor.device for tensors in files.values() for tensor in tensors.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)
-        return {
-            file: {name: self._staging[file, name] for name in tensors} for file, tensors in files.items()
-        }
+        return {file: {name: self._staging[file, name] for name in tensors} for file, tensors in files.items()}
 
     def _write(self, step: int, files: Files, content: dict[str, Any], last: int, keep: set[int]) -> None:
         began, final = time.monotonic(), self.path(step)

@@ -30,9 +30,7 @@ def assign(module: nn.Module, weights: Mapping[str, Any]) -> None:
     for name, current in state.items():
         if plain(name) in weights:
             value = weights[plain(name)]
-            state[name] = (
-                shard_for(current, value) if isinstance(current, Tensor) else copy.deepcopy(whole(value))
-            )
+            state[name] = shard_for(current, value) if isinstance(current, Tensor) else copy.deepcopy(whole(value))
     module.load_state_dict(state)
 
 
@@ -61,6 +59,4 @@ def averaged(versions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 def write_weights(path: Path, weights: Mapping[str, Any]) -> None:
     """Write the tensors as a safetensors file that `load_state_dict` takes strictly; tied ones repeat."""
     with replacing(path) as file:
-        write_tensors(
-            file, {name: value for name, value in weights.items() if isinstance(value, (Tensor, Lazy))}
-        )
+        write_tensors(file, {name: value for name, value in weights.items() if isinstance(value, (Tensor, Lazy))})

@@ -22,9 +22,7 @@ app = typer.Typer(
 Recipe = Annotated[
     str, typer.Argument(metavar="RECIPE|FILE.yaml", help="A recipe, such as classifier, or a YAML file.")
 ]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")
-]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="The file to write.")]
 Weights = Annotated[str, typer.Option(help="final, last, best, average, ema, or a moving average's name.")]
@@ -46,9 +44,7 @@ def _say(text: object) -> None:
 def train(
     recipe: Recipe,
     overrides: Overrides = None,
-    multirun: Annotated[
-        bool, typer.Option("--multirun", "-m", help="Sweep over values with commas.")
-    ] = False,
+    multirun: Annotated[bool, typer.Option("--multirun", "-m", help="Sweep over values with commas.")] = False,
 ) -> None:
     """Train, or continue training. Exit status: 0 finished, 75 paused, 2 bad input."""
     from treadle.api import train_composed
@@ -76,9 +72,7 @@ def evaluate(run: RunPath, overrides: Overrides = None, weights: Weights = "fina
 
 
 @app.command()
-def predict(
-    run: RunPath, source: Annotated[Path, typer.Argument(metavar="INPUT")], output: Output = None
-) -> None:
+def predict(run: RunPath, source: Annotated[Path, typer.Argument(metavar="INPUT")], output: Output = None) -> None:
     """Apply a run's model to new data."""
     treadle.Run(run).predict(source, output)
 
@@ -88,9 +82,7 @@ def export(
     run: RunPath,
     output: Output = None,
     weights: Weights = "final",
-    module: Annotated[
-        str, typer.Option(help="Only this submodule, such as model, under its own names.")
-    ] = "",
+    module: Annotated[str, typer.Option(help="Only this submodule, such as model, under its own names.")] = "",
 ) -> None:
     """Write a run's weights as safetensors that plain PyTorch loads."""
     opened = treadle.Run(run)

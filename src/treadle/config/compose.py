@@ -28,9 +28,7 @@ RECIPES = Path(__file__).parent.parent / "recipes"
 
 def locate(name: str | Path) -> Path:
     """The YAML file of `RECIPE`, `RECIPE/PRESET` or a path."""
-    presets = {
-        f"{path.parent.name}/{path.stem}".removesuffix("/default"): path for path in RECIPES.glob("*/*.yaml")
-    }
+    presets = {f"{path.parent.name}/{path.stem}".removesuffix("/default"): path for path in RECIPES.glob("*/*.yaml")}
     if str(name) in presets:
         return presets[str(name)]
     path = Path(name).expanduser()
@@ -70,11 +68,7 @@ def _without(values: Any, key: str) -> Any:
     head, _, rest = key.partition(".")
     if not isinstance(values, Mapping) or head not in values:
         raise InputError(f"~{key}: there is no such setting to delete.")
-    return (
-        {**values, head: _without(values[head], rest)}
-        if rest
-        else {k: v for k, v in values.items() if k != head}
-    )
+    return {**values, head: _without(values[head], rest)} if rest else {k: v for k, v in values.items() if k != head}
 
 
 def _apply(values: dict[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
@@ -82,9 +76,7 @@ def _apply(values: dict[str, Any], overrides: Sequence[Override]) -> dict[str, A
         raise InputError("Give either steps or epochs, not both.")
     for override in overrides:
         values = (
-            _without(values, override.key)
-            if override.sign == "~"
-            else merge(values, {override.key: override.value})
+            _without(values, override.key) if override.sign == "~" else merge(values, {override.key: override.value})
         )
     return values
 
@@ -99,14 +91,10 @@ def _check_overrides(settings: Settings, overrides: Sequence[Override], in_file:
             siblings = [name for name in known if name.startswith(f"{section}.")]
             hint = suggest(key, siblings, cutoff=0.9 if override.sign else 0.6)
             if hint or not override.sign:
-                raise InputError(
-                    f"Unknown setting '{key}'.{hint} To add it anyway, write ++{key}={override.text}."
-                )
+                raise InputError(f"Unknown setting '{key}'.{hint} To add it anyway, write ++{key}={override.text}.")
         same = {"steps", "epochs"} if key in ("steps", "epochs") else {key}
         if settings.stages and all(same & flatten(stage).keys() for stage in settings.stages):
-            raise InputError(
-                f"Every stage sets its own {key}. Change one with stages.0.{key}={override.text}."
-            )
+            raise InputError(f"Every stage sets its own {key}. Change one with stages.0.{key}={override.text}.")
 
 
 def schema_of(build: str | None) -> type[Settings]:
@@ -115,9 +103,7 @@ def schema_of(build: str | None) -> type[Settings]:
         raise InputError("The settings need 'build: module.function', a function that returns a treadle.Job.")
     function = imported(build, "build")
     if not inspect.isfunction(function) or not (parameters := list(inspect.signature(function).parameters)):
-        raise InputError(
-            f"build: '{build}' must be a function that takes the settings and returns a treadle.Job."
-        )
+        raise InputError(f"build: '{build}' must be a function that takes the settings and returns a treadle.Job.")
     annotation = function.__annotations__.get(parameters[0])
     if isinstance(annotation, str):
         annotation = function.__globals__.get(annotation)
@@ -155,10 +141,8 @@ def compose(path: Path, words: Sequence[str] = ()) -> Settings:
 
 def revise(stored: dict[str, Any], words: Sequence[str], origin: Path) -> Settings:
     """A run's stored settings under overrides. Its relative data paths start at `origin`."""
-    values = stored | {"stages": []}
-    for key, value in flatten(
-        {"data": validate(schema_of(stored["build"]), values).model_dump()["data"]}
-    ).items():
+    values: dict[str, Any] = stored | {"stages": []}
+    for key, value in flatten({"data": validate(schema_of(stored["build"]), values).model_dump()["data"]}).items():
         # Without a schema to say which values are paths, take those that look like one and exist.
         is_path = isinstance(value, Path) or (isinstance(value, str) and re.search(r"[./]\w", value))
         if is_path and os.path.exists(origin / value):  # noqa: PTH110 - never raises, as Path.exists may

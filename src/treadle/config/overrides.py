@@ -20,9 +20,7 @@ class Override:
     def parse(cls, word: str) -> "Override":
         match = re.fullmatch(r"(\+\+|\+|~|)([^\s=+~-][^\s=]*)(?:=(.*))?", word, re.DOTALL)
         if not match or (match[3] is None and match[1] != "~"):
-            raise InputError(
-                f"'{word}' is not a setting. Write key=value, as in epochs=3 or optimizer.lr=1e-4."
-            )
+            raise InputError(f"'{word}' is not a setting. Write key=value, as in epochs=3 or optimizer.lr=1e-4.")
         return cls(match[1], match[2], match[3] or "")
 
     def _parsed(self) -> Any:

@@ -167,9 +167,7 @@ class Keep(Section):
     def _enough(self) -> "Keep":
         needed = self.average or {"best": 1, "average": 2}.get(self.final, 0)
         if needed > self.best:
-            raise ValueError(
-                f"this needs the best {needed} checkpoints, but keep.best is {self.best}; raise it"
-            )
+            raise ValueError(f"this needs the best {needed} checkpoints, but keep.best is {self.best}; raise it")
         return self
 
 
@@ -281,9 +279,7 @@ class Settings(Section):
     """Finish when validation stops improving; a number is the patience."""
     trackers: Annotated[list[Annotated[Tracker, _shorthand("name")]], BeforeValidator(_listed)] = []
     """Where else to send metrics: `tensorboard`, `wandb`, `mlflow`."""
-    mirror: (
-        Annotated[str, BeforeValidator(str), PlainSerializer(without_credentials, when_used="json")] | None
-    ) = None
+    mirror: Annotated[str, BeforeValidator(str), PlainSerializer(without_credentials, when_used="json")] | None = None
     """An fsspec URL or a path that gets a copy of the run, and from which a blank machine resumes."""
     profile: bool = False
     """Write a PyTorch profiler trace of a few steps into the run folder."""

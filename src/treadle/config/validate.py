@@ -63,11 +63,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 
 def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if (
-        typing.get_origin(annotation) is None
-        and isinstance(annotation, type)
-        and issubclass(annotation, BaseModel)
-    ):
+    if typing.get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in typing.get_args(annotation):
         yield from sections_in(argument)
@@ -92,9 +88,7 @@ def _key_of(location: tuple[int | str, ...], values: Any) -> str:
     """The part of pydantic's location that the user wrote; the rest names members of unions."""
     parts = []
     for part in location:
-        if (isinstance(values, Mapping) and part in values) or (
-            isinstance(values, list) and isinstance(part, int)
-        ):
+        if (isinstance(values, Mapping) and part in values) or (isinstance(values, list) and isinstance(part, int)):
             parts.append(str(part))
             values = values[part]  # type: ignore[index]
     return ".".join(parts)
@@ -142,10 +136,8 @@ def stages_of(settings: S) -> list[S]:
     for index, changes in enumerate(settings.stages):
         shared = {"run_dir", "stages", "devices", "device", "mirror", "resume_from", "time_limit", "trackers"}
         if fixed := sorted(shared & changes.keys()):
-            raise InputError(
-                f"stages.{index} sets {fixed[0]}, which all stages share. Set it at the top level."
-            )
-        base = given(settings) | ({"init_from": []} if index else {})
+            raise InputError(f"stages.{index} sets {fixed[0]}, which all stages share. Set it at the top level.")
+        base: dict[str, Any] = given(settings) | ({"init_from": []} if index else {})
         try:
             stages.append(validate(type(settings), merge(base, changes)))
         except InputError as error:

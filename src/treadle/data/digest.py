@@ -27,9 +27,7 @@ def fingerprint(*paths: str | os.PathLike[str]) -> str:
     """
     digest = xxhash.xxh3_128()
     for root in map(Path, paths):
-        inside = (
-            Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names
-        )
+        inside = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
         for path in sorted(inside) if root.is_dir() else [root]:
             name = path.relative_to(root)
             if any(part.startswith(".") for part in name.parts):

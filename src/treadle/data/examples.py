@@ -21,15 +21,9 @@ def check_dataset(dataset: Any, name: str) -> None:
             f"{name} is a DataLoader. Pass its dataset (loader.dataset), and give batch_size, collate and "
             "workers to fit."
         )
-    arrays = (
-        isinstance(dataset, tuple)
-        and dataset
-        and all(np.ndim(x) if hasattr(x, "shape") else 0 for x in dataset)
-    )
+    arrays = isinstance(dataset, tuple) and dataset and all(np.ndim(x) if hasattr(x, "shape") else 0 for x in dataset)
     if arrays and len({len(array) for array in dataset}) == 1:
-        raise InputError(
-            f"{name} is a tuple of arrays. Wrap them: torch.utils.data.TensorDataset(inputs, targets)."
-        )
+        raise InputError(f"{name} is a tuple of arrays. Wrap them: torch.utils.data.TensorDataset(inputs, targets).")
     indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     keyed = isinstance(dataset, Mapping) and 0 not in dataset
     if not indexable or keyed or isinstance(dataset, (IterableDataset, str, PurePath)):
@@ -45,9 +39,7 @@ def check_dataset(dataset: Any, name: str) -> None:
 class Examples:
     """Reads a user's dataset. It uses the global generators, so only one thread may call it."""
 
-    def __init__(
-        self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int, name: str
-    ) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int, name: str) -> None:
         self.dataset, self.name = dataset, name
         self._collate, self._seed = collate, seed
         self._used: set[str] = set()
@@ -84,9 +76,7 @@ class Examples:
             except InputError:
                 raise
             except Exception as error:
-                raise ExampleError(
-                    f"Example {index} of {self.name} cannot be read: {brief(error)}"
-                ) from error
+                raise ExampleError(f"Example {index} of {self.name} cannot be read: {brief(error)}") from error
         return examples
 
     def batch(self, ids: Ids, places: Ids) -> Any:

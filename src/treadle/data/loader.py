@@ -57,9 +57,7 @@ class Loader:
     def _pieces(self, label: tuple[Draw, list[Ids]], batches: list[Any]) -> Loaded:
         if self.pin_for is not None:
             with torch.cuda.device(self.pin_for):
-                batches = map_tensors(
-                    lambda t: t.pin_memory() if t.is_cpu and not t.is_sparse else t, batches
-                )
+                batches = map_tensors(lambda t: t.pin_memory() if t.is_cpu and not t.is_sparse else t, batches)
         return label[0], [Piece(*piece) for piece in zip(batches, label[1], strict=True)]
 
     @contextmanager
@@ -73,9 +71,7 @@ class Loader:
                 pool.start()
                 answers = pool.map(requests)
             else:
-                answers = (
-                    (label, [self.examples.batch(*part) for part in request]) for label, request in requests
-                )
+                answers = ((label, [self.examples.batch(*part) for part in request]) for label, request in requests)
             loaded: Iterator[Loaded] = (self._pieces(*answer) for answer in answers)
             if self.pin_for is not None and (self.workers or isinstance(self.examples, TensorExamples)):
                 thread = ThreadPoolExecutor(1, "treadle-loader")

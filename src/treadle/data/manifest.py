@@ -21,9 +21,7 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 def _files(path: Path) -> Iterator[Path]:
     if path.is_dir():
-        found = sorted(
-            p for p in path.iterdir() if p.suffix.lower() in (".jsonl", ".parquet") and p.name[0] != "."
-        )
+        found = sorted(p for p in path.iterdir() if p.suffix.lower() in (".jsonl", ".parquet") and p.name[0] != ".")
         yield from found
     elif not path.is_file():
         raise InputError(f"The manifest {path} does not exist. Check the path.")
@@ -33,9 +31,7 @@ def _files(path: Path) -> Iterator[Path]:
         try:
             lines = path.read_text(encoding="utf-8-sig").splitlines()
         except UnicodeDecodeError:
-            raise InputError(
-                f"{path} is not named .jsonl or .parquet, and is no UTF-8 list of such files."
-            ) from None
+            raise InputError(f"{path} is not named .jsonl or .parquet, and is no UTF-8 list of such files.") from None
         for number, line in enumerate(lines, 1):
             if (name := line.strip().strip('"')) and not name.startswith("#"):
                 listed = path.parent / os.path.expanduser(name)  # noqa: PTH111 - leaves an unknown ~name alone
@@ -82,9 +78,7 @@ class Manifest(Source):
         if not len(self):
             raise InputError(f"The manifest {', '.join(map(str, named))} has no rows. Check the path.")
         if not 1 <= splits <= len(self.files):
-            raise InputError(
-                f"splits={splits} needs from 1 to as many groups as there are files, {len(self.files)}."
-            )
+            raise InputError(f"splits={splits} needs from 1 to as many groups as there are files, {len(self.files)}.")
         self.fingerprint = f"{index['fingerprint']}, {splits} splits"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -109,13 +103,9 @@ class Manifest(Source):
         number = int(self._firsts.searchsorted(index, "right")) - 1
         part = self._parts[number]
         # Read, not mapped: random rows of a mapped file would soon make all of it this process's memory.
-        with (self._folder / part["copy"] if part["copy"] else self.files[number]).open(
-            "rb", buffering=2048
-        ) as file:
+        with (self._folder / part["copy"] if part["copy"] else self.files[number]).open("rb", buffering=2048) as file:
             if not part["copy"] and stamp(os.fstat(file.fileno())) != part["stamp"]:
-                raise InputError(
-                    f"{self.files[number]} changed while it was in use. Restore it, or start a new run."
-                )
+                raise InputError(f"{self.files[number]} changed while it was in use. Restore it, or start a new run.")
             file.seek(self._starts[index])
             row = functools.reduce(_with_bytes, part["blobs"], from_json(file.readline()))
         return row if self._transform is None else self._transform(row)

@@ -24,11 +24,7 @@ class Mixture(Source):
     def __init__(
         self, sources: Sequence[Any], weights: Sequence[float], per: Literal["example", "batch"] = "example"
     ) -> None:
-        if (
-            len(sources) != len(weights)
-            or not sum(weights) > 0
-            or not all(0 <= w < math.inf for w in weights)
-        ):
+        if len(sources) != len(weights) or not sum(weights) > 0 or not all(0 <= w < math.inf for w in weights):
             raise InputError(
                 f"A mixture needs one weight of 0 or more for each of its {len(sources)} sources, not all 0."
             )
@@ -78,9 +74,7 @@ class Mixture(Source):
             cycles, slots = np.divmod(draws, len(labels))
             ids = np.empty_like(places)
             for cycle in np.unique(cycles):
-                drawn = labels[
-                    permute(np.arange(len(labels)), len(labels), seed, np.full_like(labels, cycle))
-                ]
+                drawn = labels[permute(np.arange(len(labels)), len(labels), seed, np.full_like(labels, cycle))]
                 for number, own in enumerate(orders):
                     if (mine := (cycles == cycle) & (drawn[slots] == number)).any():
                         before = cycle * self._quotas[number] + np.cumsum(drawn == number)[slots[mine]] - 1

@@ -28,9 +28,7 @@ class Stream:
     more than it, and at least one.
     """
 
-    def __init__(
-        self, order: Order, batch_size: int, lengths: Ids | None = None, budget: int | None = None
-    ) -> None:
+    def __init__(self, order: Order, batch_size: int, lengths: Ids | None = None, budget: int | None = None) -> None:
         self._order, self._batch_size, self._lengths, self._budget = order, batch_size, lengths, budget
         self._block = Draw(0, np.empty(0, np.int64))
 

@@ -41,9 +41,7 @@ def _serve(examples: Examples, requests: Any, results: Connection, reading: Any,
         except InputError as error:
             results.send(InputError(str(error)))
         except Exception as error:  # As text, since the user's exception may not survive the pipe.
-            summary = (
-                str(error) if isinstance(error, ExampleError) else f"A loader worker failed: {brief(error)}"
-            )
+            summary = str(error) if isinstance(error, ExampleError) else f"A loader worker failed: {brief(error)}"
             results.send(ExampleError(f"{summary}\n\nIn the worker:\n{traceback.format_exc()}"))
         reading.value = -1
 

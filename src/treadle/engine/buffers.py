@@ -17,8 +17,7 @@ class Buffers:
             (owner._buffers, key)
             for prefix, owner in module.named_modules()
             for key in owner._buffers
-            if key not in owner._non_persistent_buffers_set
-            and chosen(names.plain(f"{prefix}.{key}".lstrip(".")))
+            if key not in owner._non_persistent_buffers_set and chosen(names.plain(f"{prefix}.{key}".lstrip(".")))
         ]
         self._marked: list[Tensor | None] = []
         self._copies: list[Tensor] = []
@@ -32,11 +31,7 @@ class Buffers:
         if not self._slots:
             return
         self._marked = [table[key] for table, key in self._slots]
-        buffers = [
-            buffer.detach() if buffer.requires_grad else buffer
-            for buffer in self._marked
-            if buffer is not None
-        ]
+        buffers = [buffer.detach() if buffer.requires_grad else buffer for buffer in self._marked if buffer is not None]
         if (layout := [(buffer.shape, buffer.dtype) for buffer in buffers]) != self._layout:
             self._layout, self._copies = layout, [buffer.clone() for buffer in buffers]
         elif buffers:

@@ -47,9 +47,7 @@ def _from_all_ranks(records: Records, world: World) -> Records:
         return records
     tensors: dict[str, Tensor] = {}
     text = json.dumps(encode(records, tensors, "evaluate()"))
-    blobs = world.gather_bytes(
-        safetensors.torch.save({n: t.contiguous().clone() for n, t in tensors.items()})
-    )
+    blobs = world.gather_bytes(safetensors.torch.save({n: t.contiguous().clone() for n, t in tensors.items()}))
     everyone = zip(world.gather(text), map(safetensors.torch.load, blobs), strict=True)
     return [record for text, tensors in everyone for record in decode(json.loads(text), tensors.__getitem__)]
 
@@ -117,7 +115,5 @@ class Evaluator:
             elif self.task.overrides("summarize"):
                 record[name] = map_tensors(lambda tensor: tensor.detach().cpu(), value)
             else:
-                raise InputError(
-                    f"evaluate()'s '{name}' is not a scalar. Reduce it, or define summarize() to use it."
-                )
-        return (means, counts), record  # type: ignore[return-value]
+                raise InputError(f"evaluate()'s '{name}' is not a scalar. Reduce it, or define summarize() to use it.")
+        return (means, counts), record

@@ -17,9 +17,7 @@ from treadle.traces import replaced_forward
 
 def convolutions(module: nn.Module) -> list[Tensor]:
     kinds = (nn.Conv2d, nn.ConvTranspose2d)
-    return [
-        m.weight for m in module.modules() if isinstance(m, kinds) and m._parameters.get("weight") is not None
-    ]
+    return [m.weight for m in module.modules() if isinstance(m, kinds) and m._parameters.get("weight") is not None]
 
 
 @contextmanager
@@ -42,9 +40,7 @@ def _dropout(module: nn.Dropout, input: Tensor) -> Tensor:
     if not (module.training and plain and size >= 4096 and 256 <= dropped <= 65280):
         return F.dropout(input, module.p, module.training, module.inplace)
     draws = torch.empty(-(-size // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-    mask = torch.ge(
-        draws[:size].view(input.shape), dropped - 32768, out=torch.empty(input.shape, dtype=input.dtype)
-    )
+    mask = torch.ge(draws[:size].view(input.shape), dropped - 32768, out=torch.empty(input.shape, dtype=input.dtype))
     # A half-precision mask would round the scale, and so bias every activation.
     scale = 65536 / (65536 - dropped)
     result = input * mask.mul_(scale) if input.dtype.itemsize >= 4 else (input * mask).mul_(scale)

@@ -28,7 +28,5 @@ def set_training(module: nn.Module, frozen_names: set[str]) -> None:
     module.train()
     for prefix, part in module.named_modules() if frozen_names else ():
         is_leaf = next(part.children(), None) is None
-        if is_leaf and any(
-            names.plain(name) in frozen_names for name, _ in part.named_buffers(prefix, recurse=False)
-        ):
+        if is_leaf and any(names.plain(name) in frozen_names for name, _ in part.named_buffers(prefix, recurse=False)):
             part.training = False

@@ -20,9 +20,7 @@ _WARM_UP = 3
 
 def _form(each: Pass) -> str:
     """Everything about a pass that a graph would freeze."""
-    counts = {
-        name: count if isinstance(count, Tensor) else count > 0 for name, count in each.counts.named.items()
-    }
+    counts = {name: count if isinstance(count, Tensor) else count > 0 for name, count in each.counts.named.items()}
     return repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), (each.batch, counts)))
 
 
@@ -36,9 +34,7 @@ class GraphStepper(Stepper):
         self._graph: Any = None
         self._eager_steps: float = _WARM_UP if self.on_device else float("inf")
 
-    def run(
-        self, step: int, passes: Sequence[Pass], totals: Counts, guard: Guard, seeds: bool = True
-    ) -> Outcome:
+    def run(self, step: int, passes: Sequence[Pass], totals: Counts, guard: Guard, seeds: bool = True) -> Outcome:
         (each,) = passes
         if self._graph is None and self._eager_steps == 0:
             self._capture(step, each)

@@ -19,32 +19,23 @@ _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def available() -> list[torch.device]:
     """Every device, the best first."""
     gpus = [
-        torch.device("cuda", index)
-        for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+        torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     ]
     return [*gpus, *([torch.device("mps")] if torch.backends.mps.is_available() else []), torch.device("cpu")]
 
 
-def choose(
-    name: str, gpus: list[int] | None = None, local_rank: int = 0, local_size: int = 1
-) -> torch.device:
+def choose(name: str, gpus: list[int] | None = None, local_rank: int = 0, local_size: int = 1) -> torch.device:
     """The device that `name` means for one of this machine's ranks."""
-    present = (
-        [device for device in available() if device.type != "mps" or local_size == 1] if name != "cpu" else []
-    )
+    present = [device for device in available() if device.type != "mps" or local_size == 1] if name != "cpu" else []
     kind, _, index = name.replace("gpu", "cuda").partition(":")
     kind = present[0].type if kind == "auto" else kind
     if kind == "cpu":
         return torch.device("cpu")
     matching = [device for device in present if device.type == kind]
     if index and local_size > 1:
-        raise InputError(
-            f"device={name} names one GPU for {local_size} ranks. List them instead: devices=[0,1]."
-        )
+        raise InputError(f"device={name} names one GPU for {local_size} ranks. List them instead: devices=[0,1].")
     own_view = len(matching) == 1 and "SLURM_LOCALID" in os.environ  # Each task is shown only its own GPU.
-    wanted = (
-        [int(index)] if index.isdigit() else gpus or ([0] * local_size if own_view else range(local_size))
-    )
+    wanted = [int(index)] if index.isdigit() else gpus or ([0] * local_size if own_view else range(local_size))
     if max(wanted) >= len(matching) or local_rank >= len(wanted):
         raise InputError(
             f"device={name} on {len(wanted)} device(s) is more than this machine has: "
@@ -104,11 +95,7 @@ class Hardware:
     def memory_used(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
-        return (
-            torch.mps.driver_allocated_memory()
-            if self.device.type == "mps"
-            else psutil.Process().memory_info().rss
-        )
+        return torch.mps.driver_allocated_memory() if self.device.type == "mps" else psutil.Process().memory_info().rss
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -43,13 +43,9 @@ def count(task: Task, batch: Any, examples: int) -> Counts:
         return Counts(0, {})
     named = task.counts(batch)
     if not isinstance(named, Mapping):
-        raise InputError(
-            f"counts() returned a {type(named).__name__}. Return a dict, such as {{'loss': tokens}}."
-        )
-    counts = {name: _scalar(value, f"counts()['{name}']") for name, value in named.items()}
-    return Counts(
-        examples, {n: c.tolist() if isinstance(c, Tensor) and c.is_cpu else c for n, c in counts.items()}
-    )  # type: ignore[misc]
+        raise InputError(f"counts() returned a {type(named).__name__}. Return a dict, such as {{'loss': tokens}}.")
+    counts: dict[str, Any] = {name: _scalar(value, f"counts()['{name}']") for name, value in named.items()}
+    return Counts(examples, {n: c.tolist() if getattr(c, "is_cpu", False) else c for n, c in counts.items()})
 
 
 def add_counts(parts: Sequence[Counts]) -> Counts:
@@ -68,9 +64,7 @@ def _scalar(value: Any, what: str) -> Scalar:
             return value
         if value.numel() == 1:
             return value.reshape(())
-        raise InputError(
-            f"{what} has shape {tuple(value.shape)}, but must be a scalar. Reduce it, as with .mean()."
-        )
+        raise InputError(f"{what} has shape {tuple(value.shape)}, but must be a scalar. Reduce it, as with .mean().")
     if isinstance(value, Real):
         return float(value)
     raise InputError(f"{what} is a {type(value).__name__}, but must be a scalar tensor or a number.")
@@ -89,15 +83,10 @@ def named_outputs(output: Any, method: str) -> Mapping[str, Any]:
 
 def values_of(output: Any) -> Values:
     """`forward`'s result, checked."""
-    values = {
-        name: _scalar(value, f"forward()'s '{name}'")
-        for name, value in named_outputs(output, "forward").items()
-    }
+    values = {name: _scalar(value, f"forward()'s '{name}'") for name, value in named_outputs(output, "forward").items()}
     losses = [name for name in values if is_loss(name)]
     if not losses:
-        raise InputError(
-            f"forward() returned {list(values)}, but no 'loss' or 'loss/<term>'. Name the loss so."
-        )
+        raise InputError(f"forward() returned {list(values)}, but no 'loss' or 'loss/<term>'. Name the loss so.")
     if "loss" in values and len(losses) > 1:
         raise InputError(
             f"forward() returned {losses}. The terms are summed, so 'loss' would count twice: return only the "
@@ -113,9 +102,7 @@ def check_names(counts: Counts, values: Values) -> None:
     for name in strays:
         hint = suggest(name, uncounted, cutoff=0.85)
         if hint or (len(strays) == len(counts.named) and not is_loss(name)):
-            raise InputError(
-                f"counts() names '{name}', but forward() returned {list(values)}.{hint} Use its names."
-            )
+            raise InputError(f"counts() names '{name}', but forward() returned {list(values)}.{hint} Use its names.")
 
 
 def weigh(values: Values, counts: Counts, totals: Counts, sums: bool, scale: Scalar = 1) -> Losses:

@@ -115,11 +115,7 @@ class Planner:
         if compile_ and (wish.compile == "auto" or self.world.size > 1):
             compile_ = self._passes("compile", True)
         can_capture = self.hardware.device.type == "cuda" and self.world.size == 1 and limit == self.share
-        static = (
-            self.task.static and not self.ragged and not compile_
-            if wish.cuda_graph == "auto"
-            else wish.cuda_graph
-        )
+        static = self.task.static and not self.ragged and not compile_ if wish.cuda_graph == "auto" else wish.cuda_graph
         return Plan(precision, limit, channels_last, compile_, bool(can_capture and static))
 
     def _no_compiler(self) -> str | None:
@@ -144,9 +140,7 @@ class Planner:
         if self.hardware.device.type != "cpu":
             return flops > 1e8
         # A CPU pays for each cast, and builds new kernels for each new shape.
-        return (
-            not self.ragged and flops > 1e8 and limit * self.work.flops > 96 * sum(p.numel() for p in weights)
-        )
+        return not self.ragged and flops > 1e8 and limit * self.work.flops > 96 * sum(p.numel() for p in weights)
 
     def _compiling_pays(self) -> bool:
         """Fusing saves about two trips of each activation through memory."""

@@ -19,7 +19,7 @@ from treadle.engine.hardware import autocast, is_out_of_memory
 from treadle.engine.objective import Pass, Values, check_names, count, is_loss, values_of
 from treadle.errors import InputError
 from treadle.parallel.strategy import Solo
-from treadle.seeds import derive, watched
+from treadle.seeds import derive, preserved, watched
 from treadle.task import Task
 from treadle.traces import remember
 from treadle.trees import map_tensors, tensors_in, to_device
@@ -66,17 +66,14 @@ class Probe:
 
     def make_pass(self, ids: Ids) -> Pass:
         if ids.tobytes() not in self._batches:
-            self._batches[ids.tobytes()] = self.examples.batch(ids, ids)
-        batch = map_tensors(
-            Tensor.clone, self._batches[ids.tobytes()]
-        )  # A task may change its batch in place.
+            with preserved(torch.device("cpu")):  # Reading seeds the generators, and happens only once.
+                self._batches[ids.tobytes()] = self.examples.batch(ids, ids)
+        batch = map_tensors(Tensor.clone, self._batches[ids.tobytes()])  # A task may change its batch in place.
         return Pass(to_device(batch, self.device), count(self.task, batch, len(ids)))
 
     @property
     def is_ragged(self) -> bool:
-        shapes = (
-            [t.shape for t in tensors_in(example)] for example in self.examples.read(self.ids, self.ids)
-        )
+        shapes = ([t.shape for t in tensors_in(example)] for example in self.examples.read(self.ids, self.ids))
         return len({tuple(each) for each in shapes}) > 1
 
     @contextmanager
@@ -150,12 +147,7 @@ class Probe:
             outputs = [t for t in tensors_in(output) if t.layout is torch.strided and not t.is_nested]
             activations += sum(tensor.nbytes for tensor in outputs) if not module._modules else 0
             weights = sum(p.numel() for p in module.parameters(recurse=False) if p.ndim > 1)
-            if (
-                weights
-                and outputs
-                and outputs[0].ndim
-                and not isinstance(module, (nn.Embedding, nn.EmbeddingBag))
-            ):
+            if weights and outputs and outputs[0].ndim and not isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
                 width = getattr(module, "out_channels", outputs[0].shape[-1])
                 flops += 6 * weights * outputs[0].numel() // max(width, 1)
 
@@ -165,9 +157,7 @@ class Probe:
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(note))
             values = self._values(ids)
-            learns = any(
-                getattr(value, "requires_grad", False) for name, value in values.items() if is_loss(name)
-            )
+            learns = any(getattr(value, "requires_grad", False) for name, value in values.items() if is_loss(name))
             expected = not self.training or self.make_pass(ids).counts.of("loss")
             if expected and not learns and torch.is_grad_enabled():
                 raise InputError(
@@ -181,16 +171,14 @@ class Probe:
         chosen = self.ids[: self.size] if ids is None else np.array(ids)
         with self.traceless():
             values = self._values(chosen)
-            losses = {
-                n: float(v.detach() if isinstance(v, Tensor) else v) for n, v in values.items() if is_loss(n)
-            }
+            losses = {n: float(v.detach() if isinstance(v, Tensor) else v) for n, v in values.items() if is_loss(n)}
         finite = {name: value if math.isfinite(value) else None for name, value in losses.items()}
         conditions = {"noisy": self.noisy, "device": self.device.type, "precision": self.precision}
         return {"ids": chosen.tolist(), "losses": finite, **conditions}
 
     def disagreement(self, stored: Mapping[str, Any], same_arithmetic: bool) -> str | None:
         """How the losses differ from a stored reading, beyond what rounding explains."""
-        if stored["noisy"] and stored["device"] != self.device.type:
+        if not stored or (stored["noisy"] and stored["device"] != self.device.type):
             return None
         try:
             now, before = self.reading(stored["ids"])["losses"], stored["losses"]

@@ -43,7 +43,7 @@ class Rehearsal:
         def forward(each: Pass) -> Losses:
             nonlocal total
             with autocast(probe.device, precision or probe.precision):
-                values = values_of((call or probe.task)(each.batch))
+                values = values_of((probe.task if call is None else call)(each.batch))
             loss, idle = weigh(values, each.counts, totals, probe.task.sums_losses)
             total += 0.0 if loss is None else float(loss.detach())
             return loss, idle
@@ -55,9 +55,7 @@ class Rehearsal:
                 for each in passes:
                     backward(lambda each=each: forward(each), each is passes[-1])  # type: ignore[misc]
                 named = probe.task.named_parameters()
-                return Trial(
-                    total, {name: local(p.grad).to_dense() for name, p in named if p.grad is not None}
-                )
+                return Trial(total, {name: local(p.grad).to_dense() for name, p in named if p.grad is not None})
             finally:
                 probe.task.zero_grad()
 
@@ -104,9 +102,7 @@ class Rehearsal:
         probe = self.probe
         size = max(2, min(limit, probe.size))
         try:
-            whole = self.trial(
-                [probe.ids[start : start + size] for start in range(0, len(probe.ids), size)], "fp32"
-            )
+            whole = self.trial([probe.ids[start : start + size] for start in range(0, len(probe.ids), size)], "fp32")
             cut = self.trial([probe.ids[start : start + 1] for start in range(len(probe.ids))], "fp32")
         except Exception:  # Some tasks cannot take a single example, and the run may never give them one.
             whole = cut = Trial(0, {})

@@ -60,9 +60,7 @@ class Stepper:
         self._weights = [torch.zeros((), device=self.device) for _ in self.averages]
         self._has_hook = self.task.overrides("after_step")
 
-    def __call__(
-        self, step: int, passes: Sequence[Pass], totals: Counts, guard: Guard = nullcontext
-    ) -> Outcome:
+    def __call__(self, step: int, passes: Sequence[Pass], totals: Counts, guard: Guard = nullcontext) -> Outcome:
         """Take the step after `step` earlier ones. Only inside `guard` may an exception be raised into it;
         whatever is raised there, the task is left as it was."""
         vars(self.task)["current_step"] = step  # Module.__setattr__ takes microseconds.
@@ -80,9 +78,7 @@ class Stepper:
     def seed_pass(self, step: int, key: int) -> None:
         seed_globals(derive(self.seed, "step", step, key), self._generators, self.device)
 
-    def run(
-        self, step: int, passes: Sequence[Pass], totals: Counts, guard: Guard, seeds: bool = True
-    ) -> Outcome:
+    def run(self, step: int, passes: Sequence[Pass], totals: Counts, guard: Guard, seeds: bool = True) -> Outcome:
         """The step's tensor work, which is all that a CUDA graph captures."""
         measured: list[Measured] = []
         losses: list[Tensor] = []
@@ -92,13 +88,11 @@ class Stepper:
             if seeds:
                 self.seed_pass(step, each.key)
             with autocast(self.device, self.precision):
-                values = values_of((self.call or self.task)(each.batch))
+                values = values_of((self.task if self.call is None else self.call)(each.batch))
             loss, idle = weigh(values, each.counts, totals, self.task.sums_losses, scale)
             if loss is not None:
                 losses.append(loss.detach())
-            measured.append(
-                ({n: v.detach() if isinstance(v, Tensor) else v for n, v in values.items()}, each.counts)
-            )
+            measured.append(({n: v.detach() if isinstance(v, Tensor) else v for n, v in values.items()}, each.counts))
             return loss, idle
 
         self.optimizer.clear()
@@ -115,9 +109,7 @@ class Stepper:
             raise
         self.whole = False
         with torch.no_grad():
-            return Outcome(
-                measured, *self._update(step, sum(losses[1:], losses[0]) if losses else self._zero)
-            )
+            return Outcome(measured, *self._update(step, sum(losses[1:], losses[0]) if losses else self._zero))
 
     def _update(self, step: int, loss: Tensor) -> tuple[Scalar, Scalar]:
         gradients = [parameter.grad for parameter in self.optimizer.parameters if parameter.grad is not None]

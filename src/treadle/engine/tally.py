@@ -1,30 +1,33 @@
 """Exact means. Values stay on the device until many can be read back together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from treadle.engine.objective import Counts, Values, is_loss
+from treadle.engine.objective import Counts, Scalar, Values, is_loss
 from treadle.trees import to_floats
 from treadle.world import World
 
 Measured = tuple[Values, Counts]
 Tally = dict[str, list[float]]
 """The sum and the count of each name, as JSON data."""
+_COUNT = "\0"
+
+
+def _rows(values: Values, counts: Counts) -> Iterator[tuple[str, Scalar, Scalar]]:
+    yield from ((name, value, counts.of(name)) for name, value in values.items())
+    # A term that a pass leaves out is 0 there, as in the gradient. So the counts are also kept apart.
+    if "loss" not in values:
+        yield _COUNT, 0.0, counts.of("loss")
+        yield from ((_COUNT + name, 0.0, count) for name, count in counts.named.items() if is_loss(name))
 
 
 def tallies(groups: Sequence[Sequence[Measured]], sums_losses: bool) -> list[Tally]:
     """One tally for each group of passes. A value whose count is zero is left out."""
-    flat = [
-        x
-        for group in groups
-        for values, counts in group
-        for name, v in values.items()
-        for x in (v, counts.of(name))
-    ]
-    numbers = iter(to_floats(flat))
+    rows = [[row for measured in group for row in _rows(*measured)] for group in groups]
+    numbers = iter(to_floats([number for group in rows for _, *pair in group for number in pair]))
     results: list[Tally] = [{} for _ in groups]
-    for tally, group in zip(results, groups, strict=True):
-        for name in (name for values, _ in group for name in values):
+    for tally, group in zip(results, rows, strict=True):
+        for name, _, _ in group:
             value, count = next(numbers), next(numbers)
             if count:
                 entry = tally.setdefault(name, [0.0, 0.0])
@@ -59,7 +62,12 @@ def add(total: Tally, part: Tally) -> None:
 
 def means(tally: Tally) -> dict[str, float]:
     """With `loss` as the sum of its terms, if there are any."""
-    values = {name: value / count for name, (value, count) in tally.items()}
+    values = {}
+    for name, (value, count) in tally.items():
+        if name.startswith("loss/"):
+            count = tally.get(_COUNT + name, tally.get(_COUNT, [0, count]))[1]
+        if not name.startswith(_COUNT):
+            values[name] = value / count
     terms = [value for name, value in values.items() if name.startswith("loss/")]
     return {"loss": sum(terms), **values} if terms else values
 

@@ -48,9 +48,7 @@ class Health:
         overflow = self.scaled and row["cause"] == "gradient"
         never_learned = last and not overflow and 1 < progress.streak == row["step"] - progress.first_step
         if never_learned or progress.streak >= self.max_skips + (PATIENCE if overflow else 0):
-            hint = (
-                "a square root, logarithm or norm at 0" if row["cause"] == "gradient" else "NaN in the data"
-            )
+            hint = "a square root, logarithm or norm at 0" if row["cause"] == "gradient" else "NaN in the data"
             raise DivergedError(
                 f"{progress.streak} steps in a row, up to step {row['step']}, had a non-finite {row['cause']} "
                 f"(the last on examples {_some(draw)}); none was applied. Look for {hint}"

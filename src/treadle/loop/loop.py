@@ -54,9 +54,7 @@ class Loop:
         if progress.reported < progress.step:  # The run was paused during this step's validation.
             self._conclude()
         passed = {rollback["start"]: rollback["end"] for rollback in progress.rollbacks}
-        with self.loader.open(
-            self.stream.draws(progress.cursor, self.total - progress.step, passed)
-        ) as batches:
+        with self.loader.open(self.stream.draws(progress.cursor, self.total - progress.step, passed)) as batches:
             while progress.step < self.total and not progress.stopped_early:
                 self._step(batches)
                 self._conclude()
@@ -90,9 +88,7 @@ class Loop:
         votes = self._agree({"save": 1} if self.saver.overdue() else {}, totals.named)
         self._save_wanted = "save" in votes
         if self.world.size > 1:
-            totals = Counts(
-                len(draw.ids), {name[6:]: n for name, n in votes.items() if name.startswith("count/")}
-            )
+            totals = Counts(len(draw.ids), {name[6:]: n for name, n in votes.items() if name.startswith("count/")})
         self.largest_pass = max((each.examples for each in counts), default=0)
         passes = [
             Pass(to_device(piece.batch, stepper.device), own, int(piece.positions[0]) if own.examples else -1)
@@ -160,6 +156,4 @@ class Loop:
         progress, outputs, began = self.progress, self.reporter.outputs, time.perf_counter()
         self.saver.save(wait)
         outputs.seconds["save"] += time.perf_counter() - began
-        outputs.tell(
-            Record("save", progress.step, self.reporter.epoch, MappingProxyType(dict(progress.metrics)))
-        )
+        outputs.tell(Record("save", progress.step, self.reporter.epoch, MappingProxyType(dict(progress.metrics))))

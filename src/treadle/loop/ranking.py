@@ -38,9 +38,7 @@ class Goal:
         if mode == "auto":
             words = set(re.split(r"[^a-z0-9]+", metric.lower()))
             if not words & (_LOWER | _HIGHER):
-                raise InputError(
-                    f"Is a lower or a higher '{metric}' better? Set {setting}.mode to min or max."
-                )
+                raise InputError(f"Is a lower or a higher '{metric}' better? Set {setting}.mode to min or max.")
             mode = "min" if words & _LOWER else "max"
         return cls(metric, 1 if mode == "min" else -1)
 
@@ -69,9 +67,7 @@ class Ranking:
             progress.best = sorted([*progress.best, [score, progress.step]])[: self.best]
             progress.ranked += 1
         if watched is not None:
-            if watched < (
-                math.inf if progress.record_score is None else progress.record_score - self.min_delta
-            ):
+            if watched < (math.inf if progress.record_score is None else progress.record_score - self.min_delta):
                 progress.record_score, progress.stale = watched, 0
             else:
                 progress.stale += 1

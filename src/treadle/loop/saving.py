@@ -39,9 +39,7 @@ class Saver:
     def overdue(self) -> bool:
         """By the clock. Saving may take 1% of the time, with the writer's share if that allows 5 minutes."""
         if self.every is None:
-            interval = max(
-                _SHORTEST, 100 * self._stall, min(_LONGEST, 100 * (self._stall + self.store.write_seconds))
-            )
+            interval = max(_SHORTEST, 100 * self._stall, min(_LONGEST, 100 * (self._stall + self.store.write_seconds)))
         elif self.every.unit == "second":
             interval = self.every.size
         else:
@@ -52,9 +50,7 @@ class Saver:
         progress = self.progress
         if progress.step == self.saved_step:
             self.store.amend(progress.step, self.record(False))
-        elif (
-            progress.step > progress.first_step or progress.stage == 0
-        ):  # Else the stage before holds this step.
+        elif progress.step > progress.first_step or progress.stage == 0:  # Else the stage before holds this step.
             self.store.wait()
             began = time.monotonic()
             self.store.save(progress.step, self.parts(), self.record(True), self.last, progress.keep, wait)

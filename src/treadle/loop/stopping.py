@@ -119,13 +119,9 @@ class Stop:
             return
         job = os.environ["SLURM_JOB_ID"]
         try:
-            subprocess.run(
-                ["scontrol", "requeue", job], check=True, capture_output=True, text=True, timeout=20
-            )
+            subprocess.run(["scontrol", "requeue", job], check=True, capture_output=True, text=True, timeout=20)
         except (OSError, subprocess.SubprocessError) as error:
             cause = getattr(error, "stderr", None) or error
-            log.warning(
-                "Could not requeue job %s (%s). Submit it again to continue.", job, str(cause).strip()
-            )
+            log.warning("Could not requeue job %s (%s). Submit it again to continue.", job, str(cause).strip())
         else:
             log.info("Requeued job %s.", job)

@@ -33,15 +33,13 @@ def ema_update(average: nn.Module, source: nn.Module, decay: float) -> None:
 
     Keep `average` in fp32: half precision rounds small moves away.
     """
-    _move(*([*module.parameters(), *module.buffers()] for module in (average, source)), 1 - decay)
+    _move([*average.parameters(), *average.buffers()], [*source.parameters(), *source.buffers()], 1 - decay)
 
 
 class MovingAverage:
     """The average of a module's trainable weights and its buffers, in at least fp32, sharded as they are."""
 
-    def __init__(
-        self, module: nn.Module, decay: float, warmup: bool = True, patterns: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, module: nn.Module, decay: float, warmup: bool = True, patterns: Sequence[str] = ()) -> None:
         self._decay, self._warmup = decay, warmup
         stored = {names.plain(name) for name in module.state_dict()}
         chosen = names.select(stored, patterns, "ema.modules") if patterns else stored

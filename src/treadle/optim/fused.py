@@ -44,9 +44,7 @@ class Fused:
         self._parameters = [parameter for group in groups for parameter in group["params"]]
 
     def load_state(self, state: dict[Tensor, dict[str, Tensor]]) -> None:
-        self.state = {
-            p: {key: value.to(p.device) for key, value in entry.items()} for p, entry in state.items()
-        }
+        self.state = {p: {key: value.to(p.device) for key, value in entry.items()} for p, entry in state.items()}
         self._present = None
 
     def _slots(self, group: dict[str, Any]) -> list[str]:
@@ -78,10 +76,12 @@ class Fused:
             self._present = present
         for group, parameters, weights, state in self._calls:
             gradients = [local(parameter.grad) for parameter in parameters]  # type: ignore[arg-type]
-            shared = {key: group[key] for key in ("lr", "weight_decay", "maximize")} | {"found_inf": skip}
+            shared: dict[str, Any] = {key: group[key] for key in ("lr", "weight_decay", "maximize")} | {
+                "found_inf": skip
+            }
             if self.name == "sgd":
                 # From a buffer of zeros, the first step is the same as any other.
-                options = {
+                options: dict[str, Any] = {
                     "momentum": group["momentum"],
                     "nesterov": group["nesterov"],
                     "is_first_step": False,

@@ -16,15 +16,11 @@ _TORCH = {"adamw": "torch.optim.AdamW", "adam": "torch.optim.Adam", "sgd": "torc
 _GROUPS = "/groups"
 
 
-def _groups(
-    module: nn.Module, options: Mapping[str, Any], rules: Sequence[Mapping[str, Any]]
-) -> list[dict[str, Any]]:
+def _groups(module: nn.Module, options: Mapping[str, Any], rules: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     every = {names.plain(name): p for name, p in module.named_parameters(remove_duplicate=False)}
     left = dict.fromkeys(p for p in module.parameters() if p.requires_grad)
     if not left:
-        raise InputError(
-            "The task has no trainable parameters. Assign the model to an attribute, and unfreeze some."
-        )
+        raise InputError("The task has no trainable parameters. Assign the model to an attribute, and unfreeze some.")
     groups = []
     for rule in rules:
         chosen = {every[name] for name in names.select(every, rule["match"], "optimizer.groups")}
@@ -81,7 +77,7 @@ class Optimizer:
     ) -> None:
         groups = _groups(module, options, rules)
         self.parameters: list[Tensor] = [parameter for group in groups for parameter in group["params"]]
-        self._names = {parameter: names.plain(name) for name, parameter in module.named_parameters()}
+        self._names: dict[Tensor, str] = {parameter: names.plain(name) for name, parameter in module.named_parameters()}
         arguments = [{key: value for key, value in group.items() if key != "params"} for group in groups]
         self.fused = all(fused.supports(name, each) for each in arguments) and _fusable(module, groups)
         """Whether `step` can skip itself on the device."""
@@ -114,9 +110,7 @@ class Optimizer:
         self.inner.step(*([] if skip is None else [skip]))
 
     def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {
-            self._names[p]: entry for p, entry in self.inner.state.items() if p in self._names
-        }
+        state: dict[str, Any] = {self._names[p]: entry for p, entry in self.inner.state.items() if p in self._names}
         state[_GROUPS] = [  # Some optimizers keep running values in their groups.
             {key: value for key, value in group.items() if key != "lr" and value is not initial.get(key)}
             for group, initial in zip(self.inner.param_groups, self._initial, strict=True)

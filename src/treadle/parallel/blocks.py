@@ -24,20 +24,11 @@ def blocks_of(module: nn.Module) -> list[nn.Module]:
         for child in parent.children():
             own = Counter(parameter for _, parameter in child.named_parameters(remove_duplicate=False))
             size = sum(parameter.numel() for parameter in own)
-            listed = (
-                isinstance(parent, (nn.ModuleList, nn.Sequential))
-                and type(child).forward is not nn.Module.forward
-            )
+            listed = isinstance(parent, (nn.ModuleList, nn.Sequential)) and type(child).forward is not nn.Module.forward
             alone = all(uses[parameter] == count for parameter, count in own.items())
             has_parts = any(True for _ in child.children())
             inner = list(search(child))
-            if (
-                listed
-                and alone
-                and size
-                and (has_parts or size >= _LARGE)
-                and not (inner and size > total / 2)
-            ):
+            if listed and alone and size and (has_parts or size >= _LARGE) and not (inner and size > total / 2):
                 yield child
             else:
                 yield from inner
@@ -51,17 +42,11 @@ def recomputed(module: nn.Module, which: bool | Sequence[str]) -> Iterator[None]
     if which is True:
         chosen = blocks_of(module)
         if not chosen:
-            raise InputError(
-                "recompute=true found no repeated blocks. Name the modules, as in recompute=encoder."
-            )
+            raise InputError("recompute=true found no repeated blocks. Name the modules, as in recompute=encoder.")
     else:
-        parts = {
-            names.plain(n): m for n, m in module.named_modules() if type(m).forward is not nn.Module.forward
-        }
+        parts = {names.plain(n): m for n, m in module.named_modules() if type(m).forward is not nn.Module.forward}
         matched = names.select(parts, which or (), "recompute")
-        chosen = [
-            parts[name] for name in matched if not any(name.startswith(f"{other}.") for other in matched)
-        ]
+        chosen = [parts[name] for name in matched if not any(name.startswith(f"{other}.") for other in matched)]
     with ExitStack() as stack:
         for part in chosen:
             stack.enter_context(

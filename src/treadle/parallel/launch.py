@@ -70,14 +70,8 @@ class Launcher:
             notes = {int(note.name[6:]): note for note in self.meeting.glob("error-*")}
             for rank, process in self._ranks.items():
                 if (code := process.poll()) not in (None, PAUSED) and rank not in notes:
-                    how = (
-                        f"was killed by {signal.Signals(-code).name}"
-                        if code < 0
-                        else f"exited with status {code}"
-                    )
-                    return (
-                        f"Rank {rank} {how}. Run the same command again to continue from the last checkpoint."
-                    )
+                    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+                    return f"Rank {rank} {how}. Run the same command again to continue from the last checkpoint."
             if notes:
                 rank = min(notes, key=lambda rank: notes[rank].stat().st_mtime_ns)
                 return f"Rank {rank} failed: {notes[rank].read_text(encoding='utf-8')}"

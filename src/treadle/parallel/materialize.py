@@ -27,9 +27,7 @@ def materialize(task: nn.Module, seed: int, within: Collection[nn.Module] | None
                 if tensor is not None and tensor.is_meta:
                     if tensor not in real:
                         # NaN shows afterwards what no initialiser reached.
-                        blank = torch.full_like(
-                            tensor, torch.nan if tensor.is_floating_point() else 0, device="cpu"
-                        )
+                        blank = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0, device="cpu")
                         is_parameter = isinstance(tensor, nn.Parameter)
                         real[tensor] = nn.Parameter(blank, tensor.requires_grad) if is_parameter else blank
                     setattr(module, key, real[tensor])

@@ -67,9 +67,7 @@ def place(wanted: int) -> World:
     if size == 1 or not ("RANK" in os.environ or _is_foreign()):
         return World(0, wanted, 0, wanted)
     rank = dist.get_rank() if _is_foreign() else int(os.environ["RANK"])
-    return World(
-        rank, size, int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    )
+    return World(rank, size, int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size)))
 
 
 def _is_foreign() -> bool:
@@ -94,9 +92,7 @@ def _connect(world: World, device: torch.device) -> World:
         dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
     elif not dist.is_initialized():
         # After a restart, torchrun's store still has the addresses of the ranks that died.
-        store = dist.PrefixStore(
-            os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), next(dist.rendezvous("env://"))[0]
-        )
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), next(dist.rendezvous("env://"))[0])
         dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
     return world.channel()
 
@@ -108,9 +104,7 @@ def joined(world: World, device: torch.device) -> Iterator[World]:
         yield world
         return
     if _group.broken or (_group.world is not None and _group.world.size != world.size):
-        raise InputError(
-            "A script's ranks start once, and these have ended or differ in number. Use a new process."
-        )
+        raise InputError("A script's ranks start once, and these have ended or differ in number. Use a new process.")
     try:
         _group.world = _group.world or _connect(world, device)
         if _group.launcher:

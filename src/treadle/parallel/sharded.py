@@ -1,5 +1,6 @@
 """FSDP2: each rank holds some rows of every weight, of its gradient and of its optimizer state."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,9 @@ from treadle.parallel.materialize import is_meta, materialize
 from treadle.parallel.strategy import Losses, Solo, broadcast, local_norm
 from treadle.traces import remember
 from treadle.world import is_sharded, local
+
+_SHARDING_STATE = re.compile("^_(parameters$|.*(hook|fsdp|composable))")
+"""The attributes that FSDP adds to a module or changes."""
 
 
 def _nodes(roots: Iterable[Tensor]) -> set[Any]:
@@ -36,7 +40,7 @@ class Sharded(Solo):
 
     def __init__(self, task: nn.Module, device: torch.device, seed: int) -> None:
         self._task: Any = task
-        self._restore = None if is_meta(task) else remember(task)
+        self._restore = None if is_meta(task) else remember(task, _SHARDING_STATE.search)
         self._originals = dict(task.named_parameters())
         self._units: list[Any] = [*blocks_of(task), task]
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
@@ -49,11 +53,9 @@ class Sharded(Solo):
             fully_shard(unit, mesh=mesh, ignored_params={p for p in unit.parameters() if p.ndim == 0})
             for parameter in (parameter for parameter in whole if parameter.ndim):
                 parameter.data = parameter.new_empty(0)
-        if hasattr(task, "set_reduce_scatter_unused_params"):
+        if hasattr(self._task, "set_reduce_scatter_unused_params"):  # From torch 2.13.
             self._task.set_reduce_scatter_unused_params(True)
-        self._scalars = [
-            p for p in task.parameters() if p.ndim == 0 and p.requires_grad
-        ]  # Cannot be sharded.
+        self._scalars = [p for p in task.parameters() if p.ndim == 0 and p.requires_grad]  # Cannot be sharded.
 
     def backward(self, forward: Callable[[], Losses], last: bool) -> None:
         self._task.set_requires_gradient_sync(last)
@@ -64,9 +66,7 @@ class Sharded(Solo):
             node.register_hook(_zeros)
         torch.autograd.backward([*live, *idle])
         for scalar in self._scalars if last else ():
-            scalar.grad = (
-                torch.zeros_like(scalar) if scalar.grad is None else scalar.grad / dist.get_world_size()
-            )
+            scalar.grad = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad / dist.get_world_size()
             dist.all_reduce(scalar.grad)
 
     def norm(self, gradients: list[Tensor], losses: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,11 +90,8 @@ class Sharded(Solo):
         if self._restore is None:
             return
         self.release()
-        buffers = [(module, dict(module._buffers)) for module in self._task.modules()]
         for name, parameter in self._task.named_parameters():
             value = parameter.full_tensor() if is_sharded(parameter) else parameter
             self._originals[name].data = value.detach().to(device)
         self._restore()
-        for module, table in buffers:
-            module._buffers.update(table)
         self._task.to(device)

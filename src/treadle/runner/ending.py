@@ -37,11 +37,7 @@ def choose_final(
             log.warning("The %s weights are left out: %s", name, error)
     wanted = "best" if keep.final == "average" and len(ranked) == 1 else keep.final
     chosen = (
-        last
-        if wanted == "last"
-        else wanted
-        if wanted in scores
-        else min(scores, key=lambda n: goal.score(scores[n]))
+        last if wanted == "last" else wanted if wanted in scores else min(scores, key=lambda n: goal.score(scores[n]))
     )
     for name, metrics in scores.items():
         steps = best_steps(checkpoint, name) if name != last else [checkpoint.step]

@@ -28,13 +28,10 @@ def evaluate_weights(
         inputs.initialise_lazy_layers()
         task, hardware = inputs.task, Hardware.of(device, world.local_size)
         saved, built = (
-            {n: list(getattr(w, "shape", ())) for n, w in each.items()}
-            for each in (weights, weights_of(task))
+            {n: list(getattr(w, "shape", ())) for n, w in each.items()} for each in (weights, weights_of(task))
         )
         if lines := list(differences(saved, built).values()):
-            raise InputError(
-                "The task no longer fits the run's weights. Undo the change:\n  " + "\n  ".join(lines[:6])
-            )
+            raise InputError("The task no longer fits the run's weights. Undo the change:\n  " + "\n  ".join(lines[:6]))
         strategy = place(
             task, choose_strategy(settings.strategy, task, hardware, world), hardware, world, settings.seed
         )

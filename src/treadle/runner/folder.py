@@ -69,9 +69,7 @@ class RunFolder:
                 "choose another run_dir."
             ) from None
         except OSError as error:
-            raise InputError(
-                f"Cannot use {self.path} as run_dir: {error.strerror}. Choose another."
-            ) from None
+            raise InputError(f"Cannot use {self.path} as run_dir: {error.strerror}. Choose another.") from None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator["RunFolder"]:
@@ -81,9 +79,7 @@ class RunFolder:
                 raise InputError(f"Not every rank can see {self.path}. Put run_dir on a shared file system.")
             yield self
         finally:
-            unused = (
-                self._lock.is_locked and self._created and [p.name for p in self.path.iterdir()] == [".lock"]
-            )
+            unused = self._lock.is_locked and self._created and [p.name for p in self.path.iterdir()] == [".lock"]
             self._lock.release()
             if unused:  # Bad input leaves nothing behind.
                 with contextlib.suppress(OSError):

@@ -40,14 +40,11 @@ def _training_options(task: nn.Module) -> dict[str, Any]:
         f"{names.plain(name)}.{option}": getattr(module, option)
         for name, module in task.named_modules()
         for option in ("p", "dropout", "momentum")
-        if type(module).__module__.startswith(torch.nn.__name__)
-        and isinstance(vars(module).get(option), (int, float))
+        if type(module).__module__.startswith(torch.nn.__name__) and isinstance(vars(module).get(option), (int, float))
     }
 
 
-def identify(
-    settings: Settings, task: nn.Module, examples: Examples, lengths: Ids | None, hardware: str
-) -> Identity:
+def identify(settings: Settings, task: nn.Module, examples: Examples, lengths: Ids | None, hardware: str) -> Identity:
     data = digest.describe(examples)
     if data["structure"] is None:
         log.warning(
@@ -71,9 +68,7 @@ def check_ranks_agree(identity: Identity, world: World) -> Identity:
     first = world.first(lambda: identity)
 
     def compare() -> None:
-        if change := digest.changes(
-            first["data"], identity["data"], first["hardware"] == identity["hardware"]
-        ):
+        if change := digest.changes(first["data"], identity["data"], first["hardware"] == identity["hardware"]):
             raise InputError(
                 f"Rank {world.rank} has other training data than rank 0: {change}. Each rank runs the whole script, "
                 "so seed whatever generates or splits the data, as with torch.manual_seed(0)."
@@ -91,9 +86,7 @@ def _first_few(lines: Mapping[str, str]) -> list[str]:
 def setting_changes(before: Identity, now: Identity, any_length: bool) -> list[str]:
     old, new = trajectory(before["settings"]), trajectory(now["settings"])
     changed = differences(old, new)
-    same_files = (
-        now["data"]["fingerprint"] is not None and now["data"]["fingerprint"] == before["data"]["fingerprint"]
-    )
+    same_files = now["data"]["fingerprint"] is not None and now["data"]["fingerprint"] == before["data"]["fingerprint"]
     for key in list(changed):
         is_path = isinstance(old.get(key), str) and isinstance(new.get(key), str) and os.path.exists(new[key])  # noqa: PTH110
         moved = same_files and key.startswith("data.") and is_path

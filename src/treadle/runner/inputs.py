@@ -35,9 +35,7 @@ def _task_of(job: Any) -> Task:
     if not isinstance(job, Job):
         raise InputError(f"build returned a {type(job).__name__}. Return treadle.Job(task, train, val).")
     task = (
-        vars(job.task).get("_modules", {}).get("_orig_mod", job.task)
-        if isinstance(job.task, nn.Module)
-        else job.task
+        vars(job.task).get("_modules", {}).get("_orig_mod", job.task) if isinstance(job.task, nn.Module) else job.task
     )
     if not isinstance(task, Task):
         raise InputError(
@@ -77,17 +75,13 @@ class Inputs:
     seed: int
 
     @classmethod
-    def build(
-        cls, build: Build, settings: Settings, assets: dict[str, Any] | None, stage: int = 0
-    ) -> "Inputs":
+    def build(cls, build: Build, settings: Settings, assets: dict[str, Any] | None, stage: int = 0) -> "Inputs":
         seed_globals(derive(settings.seed, "build"))
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(settings.seed)
         job = build(settings, assets)
         task = _task_of(job)
-        settings = with_defaults(
-            settings, {**job.defaults, **({"compile": True} if task is not job.task else {})}
-        )
+        settings = with_defaults(settings, {**job.defaults, **({"compile": True} if task is not job.task else {})})
         try:
             json.dumps(job.assets)
         except (TypeError, ValueError) as error:
@@ -127,9 +121,7 @@ class Inputs:
         order = order_of(self.job.train, derive(self.seed, "order"), settings.batch_size if regular else None)
         return Stream(order, settings.batch_size, self.lengths, settings.batch_length)
 
-    def loader(
-        self, examples: Examples, limit: int, hardware: Hardware, world: World, strategy: Solo
-    ) -> Loader:
+    def loader(self, examples: Examples, limit: int, hardware: Hardware, world: World, strategy: Solo) -> Loader:
         resident = isinstance(examples, TensorExamples) and keeps_data_on_device(examples, hardware, world)
         if isinstance(examples, TensorExamples):
             examples.keep_on(hardware.device if resident else torch.device("cpu"))
@@ -147,16 +139,12 @@ class Validation:
         for name, examples in inputs.validation.items():
             ids = np.arange(len(examples))
             if settings.eval_batches:  # A sample, since the first examples of a sorted set are all alike.
-                ids = np.sort(
-                    sample(len(examples), settings.eval_batches * settings.batch_size, "validation")
-                )
+                ids = np.sort(sample(len(examples), settings.eval_batches * settings.batch_size, "validation"))
             loader = inputs.loader(examples, limit, hardware, world, strategy)
             self._evaluators[name] = Evaluator(
                 inputs.task, loader, ids, hardware.device, world, strategy, settings.seed
             )
 
     def __call__(self, precision: str, fetch: Fetch = next) -> dict[str, float]:
-        results = (
-            prefixed(name, evaluator(precision, fetch)) for name, evaluator in self._evaluators.items()
-        )
+        results = (prefixed(name, evaluator(precision, fetch)) for name, evaluator in self._evaluators.items())
         return {name: value for result in results for name, value in result.items()}

@@ -19,16 +19,12 @@ def _write(context: Context, inputs: Inputs, start: Start, plan: dict[str, Any])
     if not context.started:
         settings = with_defaults(context.settings, inputs.job.defaults)
         folder.write_config(settings.model_copy(update={"run_dir": settings.run_dir or folder.path}))
-    run_id = write_environment(
-        folder.path, hardware=hardware, ranks=context.world.size, plan=plan, **context.details
-    )
+    run_id = write_environment(folder.path, hardware=hardware, ranks=context.world.size, plan=plan, **context.details)
     own = None if start.branches else start.checkpoint
     if not context.started:
         outputs.open(folder.path)
         if own is None and outputs.log_bytes:
-            log.warning(
-                "An earlier attempt in %s ended before its first checkpoint. Starting again.", folder.path
-            )
+            log.warning("An earlier attempt in %s ended before its first checkpoint. Starting again.", folder.path)
     if own is not None or start.weights is None:
         folder.store.tidy(step if own else -1)
         outputs.rewind(step, own.record["log_bytes"] if own else 0)

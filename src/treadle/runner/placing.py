@@ -7,6 +7,9 @@ import torch
 from treadle.config.schema import Settings
 from treadle.engine.hardware import Hardware, switches
 from treadle.engine.plan import state_bytes
+from treadle.errors import ChangedRunError, DivergedError
+from treadle.loop.health import Spike
+from treadle.loop.stopping import Paused
 from treadle.parallel.materialize import is_meta, materialize
 from treadle.parallel.strategy import Replicated, Solo
 from treadle.task import Task
@@ -26,14 +29,19 @@ def torch_switches(settings: Settings) -> AbstractContextManager[None]:
 def place(
     task: Task, strategy: str, hardware: Hardware, world: World, seed: int, unwrap: ExitStack | None = None
 ) -> Solo:
-    """When `unwrap` closes, which all ranks must do together, a sharded task becomes whole again."""
+    """When `unwrap` closes in a way that all ranks share, a sharded task becomes whole again."""
     if strategy == "fsdp":
         from treadle.parallel.sharded import Sharded
 
         home = hardware.device if state_bytes(task) < 2 * hardware.memory else torch.device("cpu")
         sharded = Sharded(task, hardware.device, seed)
+
+        def make_whole(kind: type[BaseException] | None, *_: object) -> None:
+            if kind in (None, Paused, Spike, ChangedRunError, DivergedError):
+                sharded.unwrap(home)
+
         if unwrap is not None:
-            unwrap.callback(sharded.unwrap, home)
+            unwrap.push(make_whole)
         return sharded
     if is_meta(task):
         materialize(task, seed)

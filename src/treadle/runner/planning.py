@@ -39,9 +39,7 @@ def precision_changes(stored: Mapping[str, Any], settings: Settings, hardware: s
 
 
 class Planning:
-    def __init__(
-        self, settings: Settings, planner: Planner, folder: Path, stored: Mapping[str, Any] | None
-    ) -> None:
+    def __init__(self, settings: Settings, planner: Planner, folder: Path, stored: Mapping[str, Any] | None) -> None:
         self._planner, self._limit_file = planner, folder / LIMIT_FILE
         world, wish = planner.world, wish_of(settings)
         self._wish = wish
@@ -56,9 +54,7 @@ class Planning:
         lowered = world.first(self._read_limit)
         self.kept = stored is not None and stored["asked"] == self.asked
         """Whether the arithmetic is that of the stored plan."""
-        usable = stored is not None and not (
-            stored["chosen"]["compile"] and compiler_missing(planner.hardware.device)
-        )
+        usable = stored is not None and not (stored["chosen"]["compile"] and compiler_missing(planner.hardware.device))
         if (
             stored
             and self.kept
@@ -71,9 +67,7 @@ class Planning:
             same = [key for key in ("precision", "channels_last") if getattr(wish, key) == "auto"]
             wish = replace(wish, **{key: stored["chosen"][key] for key in same})
         elif stored:
-            log.info(
-                "The hardware has changed (it was %s), so the plan is made anew.", stored["asked"]["hardware"]
-            )
+            log.info("The hardware has changed (it was %s), so the plan is made anew.", stored["asked"]["hardware"])
         if lowered:
             log.info("Keeping to micro-batches of %d, since a larger one ran out of memory.", lowered)
         self.plan = planner.choose(replace(wish, micro_batch=lowered) if lowered else wish)
@@ -94,9 +88,7 @@ class Planning:
         plan, alone = self.plan, self._planner.world.size == 1
         picked = {"precision": "fp32", "channels_last": False}
         picked = {
-            k: plain
-            for k, plain in picked.items()
-            if getattr(self._wish, k) == "auto" and getattr(plan, k) != plain
+            k: plain for k, plain in picked.items() if getattr(self._wish, k) == "auto" and getattr(plan, k) != plain
         }
         if is_out_of_memory(error):
             if examples == 1:
@@ -115,9 +107,7 @@ class Planning:
         elif alone and plan.compile and is_compiler_error(error):
             plan = replace(plan, compile=False)
             log.warning("Not compiling: the compiler raised %s.", brief(error))
-        elif (
-            alone and first_step and picked and type(error) in (RuntimeError, TypeError, NotImplementedError)
-        ):
+        elif alone and first_step and picked and type(error) in (RuntimeError, TypeError, NotImplementedError):
             # The rehearsal ran in evaluation mode, so it did not see code that only training runs.
             plan = replace(plan, **picked)  # type: ignore[arg-type]
             log.warning("Trying the first step again in plain fp32: it raised %s.", brief(error))

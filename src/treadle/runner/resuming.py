@@ -45,17 +45,13 @@ class Start:
     def branching(cls, checkpoint: Checkpoint, stages: int, source: Path) -> "Start":
         old = Progress(**checkpoint.record["progress"])
         stage = min(old.stage, stages - 1)
-        progress = Progress(
-            old.step, old.cursor, old.cursor, stage, old.first_step, [old.step, old.cursor], old.step
-        )
+        progress = Progress(old.step, old.cursor, old.cursor, stage, old.first_step, [old.step, old.cursor], old.step)
         progress.rollbacks, progress.recent_losses = old.rollbacks, old.recent_losses
         return cls(progress, checkpoint, True, None, checkpoint.record["assets"], [None] * stage, str(source))
 
     def next_stage(self, identity: Identity, weights: dict[str, Any], assets: dict[str, Any]) -> "Start":
         step = self.progress.step
-        progress = Progress(
-            step, stage=self.progress.stage + 1, first_step=step, origin=[step, 0], reported=step
-        )
+        progress = Progress(step, stage=self.progress.stage + 1, first_step=step, origin=[step, 0], reported=step)
         progress.permanent = sorted({*self.progress.permanent, step})
         return Start(progress, None, False, weights, assets, [*self.earlier, identity], self.source)
 
@@ -78,9 +74,7 @@ def ranking_of(settings: Settings) -> Ranking:
     return Ranking(goal, keep.best, watched, early.patience, early.min_delta)
 
 
-def check_start(
-    start: Start, settings: Settings, identity: Identity, total: int, folder: Path, device: str
-) -> None:
+def check_start(start: Start, settings: Settings, identity: Identity, total: int, folder: Path, device: str) -> None:
     """Refuse a checkpoint that this job could not have reached."""
     if (checkpoint := start.checkpoint) is None:
         return

@@ -61,15 +61,15 @@ def _watch_for_restart(folder: Path, stop: Stop) -> None:
 def _close(context: Context, stages: Stages, finished: bool) -> None:
     stop, folder = context.stop, context.folder
     if stop.impatient:
+        if folder.mirror:
+            folder.mirror.close(0)
         return
     try:
         folder.store.wait()
     finally:
         with suppress(TreadleError):
             if finished or stop.reason:
-                context.outputs.mark(
-                    stages.progress.step, "finish" if finished else "pause", reason=stop.reason
-                )
+                context.outputs.mark(stages.progress.step, "finish" if finished else "pause", reason=stop.reason)
         if folder.mirror:
             left = max(stop.deadline - time.monotonic() - 0.5, 1.0)
             signalled = stop.reason is not None and stop.reason.startswith("SIG")
@@ -116,9 +116,7 @@ def run(
         except Paused:
             advice = "Run the same command again" if settings.run_dir else f"Run it again with run_dir={path}"
             level = logging.INFO if stop.reason == OBSERVER else logging.WARNING
-            log.log(
-                level, "Paused at step %d by %s. %s to continue.", stages.progress.step, stop.reason, advice
-            )
+            log.log(level, "Paused at step %d by %s. %s to continue.", stages.progress.step, stop.reason, advice)
         finally:
             _close(context, stages, finished)
         world.gather(None)  # No rank goes on to read the run folder before it is complete.

@@ -53,9 +53,10 @@ class Stage:
     def __init__(self, context: Context, inputs: Inputs, start: Start, scope: ExitStack) -> None:
         self.context, self.inputs, self.start, self._scope = context, inputs, start, scope
         self.settings, self.task, self.progress = inputs.settings, inputs.task, start.progress
-        self.unwrap = ExitStack()
         self.final: str | None = None
         self._reading: dict[str, Any] = {}
+        self._exact: dict[int, dict[str, float]] = {}
+        """The newest validation by its step, if this call took it in full precision."""
 
     def identify(self) -> None:
         settings, inputs = self.settings, self.inputs
@@ -64,9 +65,7 @@ class Stage:
         inputs.initialise_lazy_layers()
         inputs.check_storable()
         self._frozen = self._scope.enter_context(frozen(self.task, settings.freeze))
-        own = identities.identify(
-            settings, self.task, inputs.train, inputs.lengths, self.context.hardware.signature
-        )
+        own = identities.identify(settings, self.task, inputs.train, inputs.lengths, self.context.hardware.signature)
         self.identity = identities.check_ranks_agree(own, self.context.world)
 
     def check(self) -> None:
@@ -84,7 +83,7 @@ class Stage:
         context, settings, start = self.context, self.settings, self.start
         self._scope.enter_context(torch_switches(settings))
         name = choose_strategy(settings.strategy, self.task, context.hardware, context.world)
-        unwrap = self.unwrap if context.returns_task else None
+        model, unwrap = summary(self.task), self._scope if context.returns_task else None
         self._strategy = place(self.task, name, context.hardware, context.world, settings.seed, unwrap)
         self._load_weights()
         self._scope.enter_context(recomputed(self.task, settings.recompute))
@@ -100,9 +99,7 @@ class Stage:
         plan = [context.hardware.name, *self._planning.plan.describe(self._share), *self._describe_data()]
         if context.world.size > 1:
             plan.append(f"{context.world.size} ranks ({name})")
-        open_outputs(
-            context, self.inputs, start, self.total, summary(self.task), plan, asdict(self._planning.plan)
-        )
+        open_outputs(context, self.inputs, start, self.total, model, plan, asdict(self._planning.plan))
 
     def _load_weights(self) -> None:
         if self.start.checkpoint:
@@ -138,9 +135,7 @@ class Stage:
             steps,
             self._ragged,
         )
-        if (
-            self.start.branches and stored
-        ):  # A branch on the same terms keeps the arithmetic; others plan anew.
+        if self.start.branches and stored:  # A branch on the same terms keeps the arithmetic; others plan anew.
             stored = stored if stored["asked"]["precision"] == settings.precision else None
         self._planning = Planning(settings, planner, context.folder.path, stored)
 
@@ -233,24 +228,20 @@ class Stage:
             expected_seconds=0.05 + state_bytes(self.task) / 2e8,
         )
         mirror = context.folder.mirror
-        context.stop.reserve = lambda: (
-            saver.seconds + (1.5 * (mirror.seconds or saver.seconds) if mirror else 0)
-        )
+        context.stop.reserve = lambda: saver.seconds + (1.5 * (mirror.seconds or saver.seconds) if mirror else 0)
         return saver
 
     def _record(self, new_weights: bool) -> dict[str, Any]:
         if new_weights:
-            self._reading = self._probe.within_memory(self._probe.reading)
+            self._reading = {}
+            with suppress(Exception):  # A checkpoint without a probe loss is better than none.
+                self._reading = self._probe.within_memory(self._probe.reading)
         first = next(filter(None, [*self.start.earlier, self.identity]))
         decisive = {
-            k: v
-            for k, v in trajectory(first["settings"]).items()
-            if k not in LENGTH and not k.startswith("data.")
+            k: v for k, v in trajectory(first["settings"]).items() if k not in LENGTH and not k.startswith("data.")
         }
         return {
-            "job": short_hash(
-                [decisive, first["weights"], first["data"]["length"], first["data"]["fingerprint"]]
-            ),
+            "job": short_hash([decisive, first["weights"], first["data"]["length"], first["data"]["fingerprint"]]),
             **{"keep": self.progress.keep, "log_bytes": self.context.outputs.log_bytes, "total": self.total},
             **{"progress": asdict(self.progress), "identity": self.identity, "earlier": self.start.earlier},
             **{"source": self.start.source, "plan": self._planning.record, "probe": self._reading},
@@ -258,16 +249,15 @@ class Stage:
         }
 
     def _validate(self, fetch: Fetch, last: bool) -> dict[str, float]:
-        average = next(
-            (self._state.averages[name] for name, ema in self.settings.ema.items() if ema.evaluate), None
-        )
+        average = next((self._state.averages[name] for name, ema in self.settings.ema.items() if ema.evaluate), None)
+        precision = self._probe.precision if last else self._planning.plan.precision
         try:
             with average.applied() if average else nullcontext():
-                return self._validation(
-                    self._probe.precision if last else self._planning.plan.precision, fetch
-                )
+                metrics = self._validation(precision, fetch)
         finally:
             set_training(self.task, self._frozen)
+        self._exact = {self.progress.step: metrics} if precision == self._probe.precision else {}
+        return metrics
 
     def train(self) -> None:
         """Returns with a checkpoint of the last step. `Paused` also leaves one."""
@@ -307,11 +297,7 @@ class Stage:
 
     def _rescue(self, error: Exception) -> None:
         unsaved = time.monotonic() - self._saver.saved_at
-        sound = (
-            self._loop.stepper.whole
-            and not isinstance(error, (Spike, OSError))
-            and self.context.world.size == 1
-        )
+        sound = self._loop.stepper.whole and not isinstance(error, (Spike, OSError)) and self.context.world.size == 1
         if sound and unsaved > _WORTH_RESCUING and self.progress.step > self._began_at:
             with suppress(Exception):  # The first error is the one to report.
                 self._loop.save(wait=True)
@@ -319,15 +305,10 @@ class Stage:
 
     def finish(self) -> dict[str, Any]:
         """Give the task its final weights, and return them as `Lazy` tensors."""
-        context, progress, trained = self.context, self.progress, self.progress.step > self._began_at
+        context, progress = self.context, self.progress
         checkpoint = Checkpoint.open(context.folder.store.path(progress.step), context.world, parts=())
-        exact = progress.step == self.total or self._planning.plan.precision == self._probe.precision
         logged = {name: value for name, value in progress.metrics.items() if name.startswith("val/")}
-        known = (
-            logged
-            if (trained and exact and progress.validated == progress.step) or not self.inputs.validation
-            else None
-        )
+        known = self._exact.get(progress.step) if self.inputs.validation else {}
 
         def judge(weights: Mapping[str, Any]) -> dict[str, float]:
             assign(self.task, weights)

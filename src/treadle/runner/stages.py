@@ -11,7 +11,6 @@ from treadle.config.validate import stages_of
 from treadle.errors import DivergedError
 from treadle.loop.health import Spike
 from treadle.loop.progress import Progress
-from treadle.loop.stopping import Paused
 from treadle.runner import identity as identities
 from treadle.runner.context import Build, Context
 from treadle.runner.folder import ABOUT_WEIGHTS, WEIGHTS
@@ -49,11 +48,7 @@ class Stages:
     def _start_from(self, checkpoint: Checkpoint | None) -> Start:
         context, source = self._context, self._context.settings.resume_from
         if checkpoint is None:
-            return (
-                Start.branching(locate(source, context.world), len(self._settings), source)
-                if source
-                else Start()
-            )
+            return Start.branching(locate(source, context.world), len(self._settings), source) if source else Start()
         start, lines = Start.resuming(checkpoint), []
         itself = source is not None and source.resolve() in (
             checkpoint.path.resolve(),
@@ -99,12 +94,9 @@ class Stages:
             try:
                 stage.train()
                 weights = stage.finish()
-            except (Paused, Spike) as interruption:  # All ranks raise these together.
-                stage.unwrap.close()
-                if isinstance(interruption, Spike):
-                    self._note_spike(interruption, inputs, start.progress)
+            except Spike as spike:
+                self._note_spike(spike, inputs, start.progress)
                 raise
-            stage.unwrap.close()
         if start.progress.stopped_early:
             log.info(
                 "Stopped early at step %d: %d validations brought no improvement.",

@@ -30,13 +30,9 @@ def make_optimizer(task: Task, settings: Settings) -> Optimizer:
 def carry_over(task: Task, weights: Mapping[str, Any]) -> None:
     """Load the weights that the stage before ended with, as far as this stage's task has them."""
     own = weights_of(task)
-    fitting = {
-        n: w for n, w in weights.items() if n in own and getattr(w, "shape", 0) == getattr(own[n], "shape", 0)
-    }
+    fitting = {n: w for n, w in weights.items() if n in own and getattr(w, "shape", 0) == getattr(own[n], "shape", 0)}
     if not fitting:
-        raise InputError(
-            "This stage's task shares no weight with the stage before. Keep their names and shapes."
-        )
+        raise InputError("This stage's task shares no weight with the stage before. Keep their names and shapes.")
     if fresh := [name for name in own if name not in fitting]:
         log.info(
             "New in this stage, and so freshly initialised: %s",
@@ -53,8 +49,7 @@ class State:
         self.optimizer = make_optimizer(task, settings)
         self.scaler = LossScale(device) if precision == "fp16" else None
         self.averages = {
-            name: MovingAverage(task, ema.decay, ema.warmup, ema.modules)
-            for name, ema in settings.ema.items()
+            name: MovingAverage(task, ema.decay, ema.warmup, ema.modules) for name, ema in settings.ema.items()
         }
 
     def parts(self) -> Parts:
@@ -62,9 +57,7 @@ class State:
             "model": weights_of(self.task),
             "optimizer": self.optimizer.state(),
             "scaler": self.scaler.state() if self.scaler else {},
-            "ema": {
-                f"{n}/{key}": t for n, average in self.averages.items() for key, t in average.tensors.items()
-            },
+            "ema": {f"{n}/{key}": t for n, average in self.averages.items() for key, t in average.tensors.items()},
         }
 
     @property

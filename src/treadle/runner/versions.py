@@ -19,10 +19,8 @@ def _with_average(checkpoint: Checkpoint, ema: str | None) -> dict[str, Any]:
     def cast(average: Lazy, like: Lazy) -> Lazy:
         return dataclasses.replace(like, read=lambda rows: average.read(rows).to(like.dtype))
 
-    found = {name: saved.get(f"{ema}/{aliases.get(name, name)}") for name in weights}
-    return {
-        name: value if found[name] is None else cast(found[name], value) for name, value in weights.items()
-    }  # type: ignore[arg-type]
+    keys = {name: f"{ema}/{aliases.get(name, name)}" for name in weights}
+    return {name: cast(saved[keys[name]], value) if keys[name] in saved else value for name, value in weights.items()}
 
 
 def validated_average(checkpoint: Checkpoint) -> str | None:
@@ -46,18 +44,12 @@ def version(checkpoint: Checkpoint, which: str) -> dict[str, Any]:
     if which == "last":
         return _with_average(checkpoint, None)
     if which in record["aliases"] or (which == "ema" and len(record["aliases"]) == 1):
-        return _with_average(
-            checkpoint, which if which in record["aliases"] else next(iter(record["aliases"]))
-        )
+        return _with_average(checkpoint, which if which in record["aliases"] else next(iter(record["aliases"])))
     known = ["final", "last", "best", "average", *record["aliases"]]
     if which not in known:
-        raise InputError(
-            f"This run has no weights called '{which}'.{suggest(which, known)} It has {', '.join(known)}."
-        )
+        raise InputError(f"This run has no weights called '{which}'.{suggest(which, known)} It has {', '.join(known)}.")
     if not (steps := best_steps(checkpoint, which)):
-        raise InputError(
-            f"This run kept no best checkpoints, so it has no '{which}' weights. Train with keep.best=K."
-        )
+        raise InputError(f"This run kept no best checkpoints, so it has no '{which}' weights. Train with keep.best=K.")
     sources = [locate(checkpoint.path.with_name(folder_name(step)), parts=("model", "ema")) for step in steps]
     versions = [_with_average(source, ema) for source in sources]
     return averaged(versions) if len(versions) > 1 else versions[0]

@@ -30,9 +30,7 @@ class RangeTest:
         return min(zip(self.losses, self.rates, strict=True))[1] / 10
 
     def __str__(self) -> str:
-        return f"Suggested: optimizer.lr={self.suggestion:.1e}" + (
-            f"\nWrote {self.plot}." if self.plot else ""
-        )
+        return f"Suggested: optimizer.lr={self.suggestion:.1e}" + (f"\nWrote {self.plot}." if self.plot else "")
 
     def _repr_svg_(self) -> str:
         low = min(self.losses)
@@ -44,9 +42,7 @@ class RangeTest:
         def y(loss: float) -> float:
             return 310 - 280 * (min(loss, high) - low) / (high - low)
 
-        points = " ".join(
-            f"{x(rate):.1f},{y(loss):.1f}" for rate, loss in zip(self.rates, self.losses, strict=True)
-        )
+        points = " ".join(f"{x(rate):.1f},{y(loss):.1f}" for rate, loss in zip(self.rates, self.losses, strict=True))
         marks = [f'<text x="{x(10.0**power):.0f}" y="335">1e{power}</text>' for power in range(-6, 2)]
         marks += [f'<text x="35" y="{y(v) + 4:.0f}">{v:.3g}</text>' for v in (low, (low + high) / 2, high)]
         at = f"{x(max(self.suggestion, self.rates[0])):.0f}"

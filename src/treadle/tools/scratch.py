@@ -17,7 +17,7 @@ from treadle.runner import session
 from treadle.task import Task
 from treadle.tracking.records import Observer
 
-_ALONE = {
+_ALONE: dict[str, Any] = {
     **{"devices": 1, "trackers": [], "mirror": None, "resume_from": None, "time_limit": None, "stages": []},
     **{"early_stopping": None, "rollback": None, "profile": False, "quiet": True, "log_every": 1},
 }
@@ -42,7 +42,7 @@ class Scratch:
             parts = {key: keywords.pop(key, None) for key in ("collate", "lengths")}
             settings = settings_for_fit(keywords)
 
-            def build(*_: Any) -> Job:  # type: ignore[misc]
+            def build(*_: Any) -> Job:
                 task: Task = copy.deepcopy(job)
                 return Job(task, data[0], **parts)
 

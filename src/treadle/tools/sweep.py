@@ -41,9 +41,7 @@ def _table(settings: Settings, results: dict[str, Result | None]) -> str:
     width = max(map(len, results))
     lines = [f"Ranked by {goal.metric}:"]
     for rank, name in enumerate(sorted(done, key=lambda name: goal.score(done[name])), 1):
-        shown = {
-            key: value for key, value in done[name].items() if key.startswith(goal.metric.partition("/")[0])
-        }
+        shown = {key: value for key, value in done[name].items() if key.startswith(goal.metric.partition("/")[0])}
         lines.append(f"{rank:>3}  {name:<{width}}  {show_metrics(shown)}")
     return "\n".join([*lines, *(f"  -  {name:<{width}}  diverged" for name in results if name not in done)])
 

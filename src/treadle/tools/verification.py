@@ -71,33 +71,22 @@ def _cut(rehearsal: Rehearsal) -> Finding:
         )
         return Finding("cut", "FAIL", detail)
     if rehearsal.probe.noisy:
-        return Finding(
-            "cut", "note", "The task draws noise even with dropout off, so its counts cannot be judged."
-        )
+        return Finding("cut", "note", "The task draws noise even with dropout off, so its counts cannot be judged.")
     return Finding("cut", "ok", "A cut step equals a whole one.")
 
 
 def _fast_paths(rehearsal: Rehearsal, hardware: Hardware, precision: str, compiles: bool) -> Finding:
-    halves = (
-        [precision] if precision in ("bf16", "fp16") else ["bf16"] if "bf16" in hardware.precisions else []
-    )
-    paths = (
-        halves
-        + ["channels_last"] * bool(fastpaths.convolutions(rehearsal.probe.task))
-        + ["compile"] * compiles
-    )
+    halves = [precision] if precision in ("bf16", "fp16") else ["bf16"] if "bf16" in hardware.precisions else []
+    paths = halves + ["channels_last"] * bool(fastpaths.convolutions(rehearsal.probe.task)) + ["compile"] * compiles
     objections = {path: objection for path in paths if (objection := rehearsal.objection(path))}
     if not objections:
-        return Finding(
-            "fast paths", "ok", f"Agree with fp32: {', '.join(paths)}." if paths else "None applies here."
-        )
+        return Finding("fast paths", "ok", f"Agree with fp32: {', '.join(paths)}." if paths else "None applies here.")
     causes = {
         "channels_last": ".view() where .reshape() is needed",
         "compile": "code that the compiler cannot take",
     }
     lines = (
-        f"{p}: {o}; likely {causes.get(p, 'a sum or difference that needs .float()')}."
-        for p, o in objections.items()
+        f"{p}: {o}; likely {causes.get(p, 'a sum or difference that needs .float()')}." for p, o in objections.items()
     )
     asked_for = objections.keys() & {precision, "compile"}
     return Finding("fast paths", "FAIL" if asked_for else "note", " ".join(lines))
@@ -130,26 +119,18 @@ def _loose_state(task: nn.Module) -> dict[str, Any]:
     found = {}
     for prefix, module in task.named_modules():
         unsaved = {
-            name: module._buffers[name]
-            for name in module._non_persistent_buffers_set
-            if name in module._buffers
+            name: module._buffers[name] for name in module._non_persistent_buffers_set if name in module._buffers
         }
         for name, value in (vars(module) | unsaved).items():
             value = value.get_state() if isinstance(value, torch.Generator) else value
             if isinstance(value, (Tensor, int, float)) and name not in ("training", "current_step"):
-                found[f"{prefix}.{name}".lstrip(".")] = (
-                    bytes(raw_bytes(value)) if isinstance(value, Tensor) else value
-                )
+                found[f"{prefix}.{name}".lstrip(".")] = bytes(raw_bytes(value)) if isinstance(value, Tensor) else value
     return found
 
 
 def _differing(first: Path, second: Path, step: int) -> list[str]:
     a, b = (load_weights(folder / "checkpoints" / folder_name(step)) for folder in (first, second))
-    return [
-        name
-        for name, value in a.items()
-        if isinstance(value, Tensor) and raw_bytes(value) != raw_bytes(b[name])
-    ]
+    return [name for name, value in a.items() if isinstance(value, Tensor) and raw_bytes(value) != raw_bytes(b[name])]
 
 
 def _time(folder: Path) -> Finding:
@@ -161,9 +142,7 @@ def _time(folder: Path) -> Finding:
         f"{1 - share:.0%} computing, in {read_environment(folder)['plan']['precision']}."
     )
     slow = share > 0.3 and data / _STEPS > 0.005
-    return Finding(
-        "time", "note" if slow else "ok", detail + " Try more workers, or decode the data once." * slow
-    )
+    return Finding("time", "note" if slow else "ok", detail + " Try more workers, or decode the data once." * slow)
 
 
 def _train(scratch: Scratch, home: Path, repeatable: bool) -> Iterator[Finding]:
@@ -211,7 +190,7 @@ def _train(scratch: Scratch, home: Path, repeatable: bool) -> Iterator[Finding]:
     with frozen(job.task, scratch.settings.freeze):
         unreached = [plain(n) for n, p in job.task.named_parameters() if p.requires_grad and n not in reached]
     if unreached:
-        detail = f"No gradient in {_STEPS} steps for {_few(unreached)}. Likely unused or detached; freeze them if that is meant."
+        detail = f"No gradient in {_STEPS} steps for {_few(unreached)}. They are likely unused or detached."
         yield Finding("gradients", "FAIL", detail)
     else:
         yield Finding("gradients", "ok", "Every trainable parameter gets a gradient.")

@@ -25,9 +25,7 @@ class _TerminalBar:
     def __init__(self) -> None:
         from rich import progress, table
 
-        text = progress.TextColumn(
-            "{task.description}", markup=False, table_column=table.Column(no_wrap=True)
-        )
+        text = progress.TextColumn("{task.description}", markup=False, table_column=table.Column(no_wrap=True))
         # Without a refresh thread: one that held a lock at a fork would hang a loader worker.
         self._progress = progress.Progress(progress.BarColumn(20), text, transient=True, auto_refresh=False)
         self._task = self._progress.add_task("")
@@ -60,9 +58,7 @@ class Display(logging.Handler):
     def __init__(self, level: int = logging.INFO) -> None:
         super().__init__(level)
         self._bar: Any = None
-        live = (
-            _NotebookBar if _in_notebook() else _TerminalBar if sys.stdout and sys.stdout.isatty() else None
-        )
+        live = _NotebookBar if _in_notebook() else _TerminalBar if sys.stdout and sys.stdout.isatty() else None
         self._make_bar = live
         self._pause = 0.2 if live else _PLAIN_SECONDS
         self.next_update = time.monotonic() + self._pause if level <= logging.INFO else float("inf")
@@ -73,9 +69,7 @@ class Display(logging.Handler):
         with contextlib.suppress(OSError, ValueError):
             print(record.getMessage(), file=stream, flush=True)
 
-    def progress(
-        self, done: int, total: int, steps_per_second: float, examples_per_second: float, memory: int
-    ) -> None:
+    def progress(self, done: int, total: int, steps_per_second: float, examples_per_second: float, memory: int) -> None:
         self.next_update = time.monotonic() + self._pause
         text = (
             f"step {done}/{total}  {steps_per_second:.3g} steps/s  {examples_per_second:,.0f} examples/s  "

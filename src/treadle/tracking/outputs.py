@@ -20,9 +20,7 @@ class Outputs:
     `timeline.jsonl`.
     """
 
-    def __init__(
-        self, display: Display, observers: Sequence[Observer], ask_to_stop: Callable[[], None]
-    ) -> None:
+    def __init__(self, display: Display, observers: Sequence[Observer], ask_to_stop: Callable[[], None]) -> None:
         self.display = display
         self.seconds = dict.fromkeys(("data", "compute", "save", "eval"), 0.0)
         self.examples = 0
@@ -62,9 +60,7 @@ class Outputs:
         training: Mapping[str, Any],
         val: Mapping[str, float],
     ) -> None:
-        values = {
-            name: value for name, value in {"epoch": epoch, **training, **val}.items() if value is not None
-        }
+        values = {name: value for name, value in {"epoch": epoch, **training, **val}.items() if value is not None}
         self.event({"step": step, **labels, **values})
         if self.trackers:
             self.trackers.log(step, values | self._throughput())
