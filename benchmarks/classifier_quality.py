@@ -38,9 +38,7 @@ def train(run: Path, seed: int, **data: object) -> dict[str, float]:
 
 
 def report(name: str, metric: str, runs: list[dict[str, float]], goal: str = "") -> None:
-    score, constant, seconds = (
-        mean(run[key] for run in runs) for key in (metric, f"constant_{metric}", "seconds")
-    )
+    score, constant, seconds = (mean(run[key] for run in runs) for key in (metric, f"constant_{metric}", "seconds"))
     print(f"{name}: {metric} {score:.4f} (constant {constant:.4f}), {seconds:.1f} s a run{goal}", flush=True)
 
 
@@ -84,9 +82,7 @@ def large(data: Path, scratch: Path, seed: int) -> None:
 
 def main() -> None:
     cases = {case.__name__: case for case in (wine, fashion, small, large)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--seed", type=int, default=0)

@@ -50,9 +50,7 @@ def test_a_mixed_folder_trains_and_predicts_folders_files_and_arrays():
 
 
 def test_an_archive_brings_its_own_validation_set():
-    np.savez(
-        "a.npz", x_train=PIXELS[:50], y_train=LABELS[:50] + 7, x_test=PIXELS[50:], y_test=LABELS[50:] + 7
-    )
+    np.savez("a.npz", x_train=PIXELS[:50], y_train=LABELS[:50] + 7, x_test=PIXELS[50:], y_test=LABELS[50:] + 7)
     built = job("a.npz")
     assert built.assets["target"]["classes"] == ["7", "8"]
     assert (len(built.train), built.train.tensors[0].dtype) == (50, torch.uint8)
@@ -63,9 +61,7 @@ def test_an_archive_brings_its_own_validation_set():
 def test_copies_of_an_image_stay_on_one_side():
     np.savez("a.npz", x=np.tile(PIXELS, (2, 1, 1)), y=np.tile(LABELS, 2))
     built = job("a.npz")
-    trained, held = (
-        {image.tobytes() for image in part.tensors[0].numpy()} for part in (built.train, built.val)
-    )
+    trained, held = ({image.tobytes() for image in part.tensors[0].numpy()} for part in (built.train, built.val))
     assert (len(trained), len(held), trained & held) == (48, 12, set())
 
 

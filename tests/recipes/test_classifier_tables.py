@@ -103,7 +103,7 @@ def test_column_order_identifiers_and_constants_change_nothing():
     messy = job(path)
     assert_same_data(messy, job(write()))
     assert sum(note.startswith("Left out") for note in messy.notes) == len(extras)
-    chosen = job(path, numeric="row", categorical="NAME", ignore=["noise", "city"])
+    chosen = job(path, numeric="row", categorical="NAME", ignore="noise, city")
     assert names(chosen) == ["name", "row", "size"]
 
 

@@ -58,9 +58,7 @@ def list_folder(folder: Path, notes: list[str]) -> list[Path]:
     try:
         visit(folder, frozenset([folder.resolve()]))
     except OSError as error:
-        raise InputError(
-            f"{error.filename} cannot be listed ({error.strerror}). Check its permissions."
-        ) from None
+        raise InputError(f"{error.filename} cannot be listed ({error.strerror}). Check its permissions.") from None
     if not pictures:
         raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}). Check the path.")
     if others:
@@ -97,9 +95,7 @@ def reshape(pixels: np.ndarray, shape: Shape) -> np.ndarray:
         return pixels
     result = _allocate(len(pixels), shape)
     for index, image in enumerate(pixels):
-        result[index] = _fit(
-            Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)), shape
-        )
+        result[index] = _fit(Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)), shape)
     return result
 
 
@@ -149,9 +145,7 @@ def _opened(file: Path) -> Iterator[Image.Image]:
         with Image.open(file, formats=FORMATS) as image:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"{file} cannot be read as an image ({brief(error)}). Replace or remove it."
-        ) from None
+        raise InputError(f"{file} cannot be read as an image ({brief(error)}). Replace or remove it.") from None
 
 
 def _check_size(what: object, size: int) -> None:
@@ -189,9 +183,7 @@ def _read_idx(path: Path) -> np.ndarray:
         _check_size(path, size)
         content = file.read(size + 1)
     if len(content) != size:
-        raise InputError(
-            f"{path} does not hold the {size:,} values that its header names. Download it again."
-        )
+        raise InputError(f"{path} does not hold the {size:,} values that its header names. Download it again.")
     return np.frombuffer(content, np.uint8).reshape(shape).copy()
 
 
@@ -244,9 +236,7 @@ def _channels_first(path: Path, pixels: np.ndarray) -> np.ndarray:
 def _to_bytes(path: Path, pixels: np.ndarray) -> np.ndarray:
     if pixels.dtype != np.uint8:
         if pixels.dtype.kind not in "biuf" or not 0 <= pixels.min() <= pixels.max() <= 255:
-            raise InputError(
-                f"{path} has pixels outside 0 to 255. Save them as uint8, or as floats from 0 to 1."
-            )
+            raise InputError(f"{path} has pixels outside 0 to 255. Save them as uint8, or as floats from 0 to 1.")
         # Resampling leaves floats a little above 1, and these must not be rounded to black.
         is_fraction = pixels.dtype.kind in "bf" and pixels.max() < 2
         pixels = np.rint(pixels.clip(0, 1) * 255.0 if is_fraction else pixels)
@@ -259,9 +249,7 @@ def _flat_labels(path: Path, labels: np.ndarray, count: int) -> np.ndarray:
     elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)
     if labels.shape != (count,):
-        raise InputError(
-            f"{path} has {count:,} images but labels of shape {labels.shape}. Give one for each."
-        )
+        raise InputError(f"{path} has {count:,} images but labels of shape {labels.shape}. Give one for each.")
     if labels.dtype.kind == "f":
         if not (np.isfinite(labels) & (labels == labels.round())).all():
             raise InputError(f"{path} has labels that are not whole numbers. Give each image a class.")

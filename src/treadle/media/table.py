@@ -94,9 +94,7 @@ class Table:
         if self._types[column].endswith(("]", ")")) or self._types[column] == "BLOB":
             raise BadCellError(f"{self.path}: column {self.names[column]!r} holds lists, records or bytes.")
         sample = f"FROM ({self._cells(column)}) WHERE v NOT NULL LIMIT {KIND_SAMPLE}"
-        counted = (
-            f"SELECT v, count(*) AS n FROM ({sample}) WHERE NOT {notation.is_placeholder('v')} GROUP BY v"
-        )
+        counted = f"SELECT v, count(*) AS n FROM ({sample}) WHERE NOT {notation.is_placeholder('v')} GROUP BY v"
         for kind in ("number", "date"):
             either = f"coalesce({', '.join(_read(kind, way) for way in _READINGS[kind])})"
             query = f"""SELECT sum(n), sum(if(fits, n, 0)), count(*), count_if(fits)
@@ -135,9 +133,7 @@ class Table:
 
     def where(self, column: int, row: int) -> str:
         """The start of a message about one cell: its place and its text."""
-        text = self._db.sql(f"SELECT CAST(c{column} AS VARCHAR) FROM cells WHERE rowid = {row}").fetchall()[
-            0
-        ][0]
+        text = self._db.sql(f"SELECT CAST(c{column} AS VARCHAR) FROM cells WHERE rowid = {row}").fetchall()[0][0]
         return f"{self.path}, data row {row + 1}, column {self.names[column]!r}: {(text or '')[:60]!r}"
 
     def learned(self) -> Notation:
@@ -180,9 +176,7 @@ class Table:
         if column not in self._plain:
             plain = f"regexp_full_match(c{column}, '{notation.PLAIN_NUMBER}')"
             query = f"SELECT bool_and({plain} AND NOT list_contains({self._missing}, c{column})) FROM cells"
-            self._plain[column] = self._types[column] == "VARCHAR" and bool(
-                self._db.sql(query).fetchall()[0][0]
-            )
+            self._plain[column] = self._types[column] == "VARCHAR" and bool(self._db.sql(query).fetchall()[0][0])
         return self._plain[column]
 
     def _cells(self, column: int) -> str:
@@ -222,9 +216,7 @@ class Table:
             raise BadCellError(f"{place} is not a {kind}. Correct or empty the cell, or delete the row.")
         if failed[0].any() and failed[1].any():
             usual, odd = (self.where(column, int(rows.argmax())) for rows in sorted(failed, key=np.sum)[::-1])
-            raise BadCellError(
-                f"{odd} writes its {kind} in another way than {usual}. Use one way throughout."
-            )
+            raise BadCellError(f"{odd} writes its {kind} in another way than {usual}. Use one way throughout.")
         if failed[0].any() or failed[1].any():
             chosen = int(failed[0].any())
             self._shown[kind].add(ways[chosen])

@@ -19,9 +19,7 @@ MAX_SCORE = 15.0
 
 _DAY = 86_400
 _PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
-_ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uid|key|index|row|rownumber|unnamed: \d+))$|[a-z](Id|ID)$|^(?i:id)[\W_]"
-)
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|key|index|row|rownumber|unnamed: \d+))$|[a-z](Id|ID)$|^(?i:id)[\W_]")
 _QUANTITY = re.compile(r"[-+]?\d[\d.,]*\s*([^\d\s.,]\D{0,11})")
 
 Kind = Literal["number", "date", "text"]
@@ -156,13 +154,9 @@ def encode(
     return numbers, categories
 
 
-def encode_table(
-    features: Sequence[Feature], table: Table, notes: list[str]
-) -> tuple[np.ndarray, np.ndarray]:
+def encode_table(features: Sequence[Feature], table: Table, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """`encode` for a table that was not fitted to. Its other columns are not looked at."""
-    return encode(
-        features, (read(table, feature.name, feature.kind) for feature in features), table.rows, notes
-    )
+    return encode(features, (read(table, feature.name, feature.kind) for feature in features), table.rows, notes)
 
 
 def _expand(feature: Feature, values: np.ndarray) -> Iterator[np.ndarray]:

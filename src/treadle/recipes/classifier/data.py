@@ -21,16 +21,12 @@ GENERATED_VAL = 10_000
 KINDS = {"generated": "generated rows", "table": "a table", "images": "images"}
 
 
-def generated_rows(
-    rows: int = GENERATED_TRAIN, features: int = 256, classes: int = 10, seed: int = 0
-) -> TensorDataset:
+def generated_rows(rows: int = GENERATED_TRAIN, features: int = 256, classes: int = 10, seed: int = 0) -> TensorDataset:
     """float32 (rows, features) and int64 labels. Each class is four overlapping Gaussian clusters."""
     generator = torch.Generator().manual_seed(seed)
     centers = torch.randn(4 * classes, features, generator=generator) * 4 / features**0.5
     cluster = torch.randint(len(centers), (rows,), generator=generator)
-    return TensorDataset(
-        torch.randn(rows, features, generator=generator).add_(centers[cluster]), cluster % classes
-    )
+    return TensorDataset(torch.randn(rows, features, generator=generator).add_(centers[cluster]), cluster % classes)
 
 
 def kind_of(path: Path) -> str:
@@ -68,9 +64,7 @@ def make_job(settings: ClassifierSettings, assets: dict[str, Any] | None) -> tre
 def _generated_job(settings: ClassifierSettings) -> treadle.Job:
     refuse_unused(settings, {"hidden", "dropout"}, "generated rows. Give data.train=FILE, or remove it")
     x, y = generated_rows(GENERATED_TRAIN + GENERATED_VAL).tensors
-    train, val = (
-        TensorDataset(x[part], y[part]) for part in (slice(GENERATED_TRAIN), slice(GENERATED_TRAIN, None))
-    )
+    train, val = (TensorDataset(x[part], y[part]) for part in (slice(GENERATED_TRAIN), slice(GENERATED_TRAIN, None)))
     target = Target([str(index) for index in range(10)]).with_statistics(train.tensors[1].numpy())
     shape = model_shape(settings, {"hidden": [512, 512], "dropout": 0.2})
     assets = {"kind": "generated", "model": shape, "target": asdict(target)}

@@ -28,27 +28,18 @@ _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "test
 def image_job(settings: ClassifierSettings, path: Path, assets: dict[str, Any] | None) -> treadle.Job:
     """Train on the images at `path`. With `assets`, their size and classes are as those say."""
     data = settings.data
-    refuse_unused(
-        settings, _USED | ({"task"} if data.task == "classification" else set()), "images. Remove it"
-    )
+    refuse_unused(settings, _USED | ({"task"} if data.task == "classification" else set()), "images. Remove it")
     notes: list[str] = []
     shape = tuple(assets["model"]["shape"]) if assets else None
     if shape and data.image_size and shape[1:] != (data.image_size,) * 2:
-        raise treadle.InputError(
-            f"These weights are for {shape[2]}x{shape[1]} images. Remove data.image_size."
-        )
+        raise treadle.InputError(f"These weights are for {shape[2]}x{shape[1]} images. Remove data.image_size.")
     pixels, labels, sources = _read(path, ("train", ""), shape, data.image_size, notes)
     target = Target(**assets["target"]) if assets else from_labels(labels, str(path), exact=data.exact_labels)
     y = Vocabulary(target.classes).look_up(labels)
     target.check_known(y, path, notes, training=True)
 
     val_path = data.val
-    if (
-        val_path is None
-        and data.val_fraction is None
-        and not data.fold
-        and images.npz_splits(path) > {"train"}
-    ):
+    if val_path is None and data.val_fraction is None and not data.fold and images.npz_splits(path) > {"train"}:
         val_path = path
         notes.append(f"Validating on the held-out arrays of {path}.")
     val = None
@@ -66,9 +57,7 @@ def image_job(settings: ClassifierSettings, path: Path, assets: dict[str, Any] |
     train = _dataset(pixels, y)
     train.fingerprint = treadle.fingerprint(*sources)  # type: ignore[attr-defined]
     _, colours, height, width = pixels.shape
-    notes.insert(
-        0, f"{'Grey' if colours == 1 else 'Colour'} images of {width}x{height}: {target.describe()}."
-    )
+    notes.insert(0, f"{'Grey' if colours == 1 else 'Colour'} images of {width}x{height}: {target.describe()}.")
     defaults = presets.image_training(len(train))
     return treadle.Job(make_task(assets), train, val, defaults=defaults, assets=assets, notes=notes)
 
@@ -90,9 +79,7 @@ def _read(
 
     files = images.list_folder(path, notes)
     if loose := [file for file in files if file.parent == path]:
-        raise treadle.InputError(
-            f"{loose[0]} has no class. Put each image in a subfolder named after its class."
-        )
+        raise treadle.InputError(f"{loose[0]} has no class. Put each image in a subfolder named after its class.")
     text = _as_text([file.relative_to(path).parts[0] for file in files])
     if {name.lower() for name in text.values} <= _SPLIT_NAMES:
         raise treadle.InputError(

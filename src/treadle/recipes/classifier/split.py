@@ -50,9 +50,7 @@ def hold_out(keys: np.ndarray, target: np.ndarray, data: Data, *, classes: bool)
         return np.zeros(len(keys), bool)
     folds = int(1 / fraction + 1e-9)
     if data.fold >= folds:
-        raise treadle.InputError(
-            f"data.fold must be 0 to {folds - 1} when {fraction:.3g} of the data is held out."
-        )
+        raise treadle.InputError(f"data.fold must be 0 to {folds - 1} when {fraction:.3g} of the data is held out.")
 
     _, first, group = np.unique(keys, return_index=True, return_inverse=True)
     # Starting from file order makes the split independent of how the keys came about.

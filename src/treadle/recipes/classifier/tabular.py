@@ -33,9 +33,7 @@ def table_job(settings: ClassifierSettings, path: Path, assets: dict[str, Any] |
     if assets:
         target = Target(**assets["target"])
         if data.task != "auto" and (data.task == "classification") != bool(target.classes):
-            raise treadle.InputError(
-                f"These weights are for {target.describe()}. Train a new run for {data.task}."
-            )
+            raise treadle.InputError(f"These weights are for {target.describe()}. Train a new run for {data.task}.")
         read = [columns.read(table, name, kind) for name, kind in assets["columns"]]
     else:
         target = from_table(table, data.target, data)
@@ -60,16 +58,12 @@ def table_job(settings: ClassifierSettings, path: Path, assets: dict[str, Any] |
     train.fingerprint = treadle.fingerprint(path)  # type: ignore[attr-defined]
     val = _dataset(inputs, y, held, target) if held.any() else None
     if data.val is not None:
-        table = Table(
-            data.val, [data.target, *(feature.name for feature in features)], _notation(data, assets)
-        )
+        table = Table(data.val, [data.target, *(feature.name for feature in features)], _notation(data, assets))
         y, present = _targets(target, table, data.target, notes)
         target.check_known(y[present], data.val, notes, training=False)
         val = _dataset(columns.encode_table(features, table, notes), y, present, target)
 
-    hint = (
-        " (data.task changes that)" if data.task == "auto" and (target.values or not target.classes) else ""
-    )
+    hint = " (data.task changes that)" if data.task == "auto" and (target.values or not target.classes) else ""
     notes.insert(0, f"Predicting {data.target!r} from {len(features):,} columns: {target.describe()}{hint}.")
     defaults = presets.table_training(len(train))
     return treadle.Job(make_task(assets), train, val, defaults=defaults, assets=assets, notes=notes)
@@ -91,15 +85,11 @@ def _targets(target: Target, table: Table, name: str, notes: list[str]) -> tuple
     y, present = target.read(table, name)
     if not present.all():
         first = table.where(table.find(name), int(present.argmin()))
-        notes.append(
-            f"Left out {(~present).sum():,} rows without a target (see data.missing), first {first}."
-        )
+        notes.append(f"Left out {(~present).sum():,} rows without a target (see data.missing), first {first}.")
     return y, present
 
 
-def _split_keys(
-    table: Table, read: list[Column], present: np.ndarray, data: Data, notes: list[str]
-) -> np.ndarray:
+def _split_keys(table: Table, read: list[Column], present: np.ndarray, data: Data, notes: list[str]) -> np.ndarray:
     """For each row that has a target, a key that it shares with the rows it must stay with."""
     alone = np.arange(present.sum())
     if data.val is not None or data.val_fraction == 0:
@@ -109,9 +99,7 @@ def _split_keys(
         return np.where(codes >= 0, codes, -1 - alone)
     keys = split.row_keys(column.identity()[present] for column in read)
     if split.are_few(keys):
-        notes.append(
-            f"The rows repeat fewer than {split.FEW_INPUTS} distinct inputs, so they are split one by one."
-        )
+        notes.append(f"The rows repeat fewer than {split.FEW_INPUTS} distinct inputs, so they are split one by one.")
         return alone
     return keys
 
@@ -149,8 +137,6 @@ def _nothing_to_learn(path: Path, notes: list[str]) -> treadle.InputError:
     return treadle.InputError(" ".join([f"{path} has no column to learn from besides the target.", *notes]))
 
 
-def _dataset(
-    inputs: tuple[np.ndarray, ...], y: np.ndarray, rows: np.ndarray, target: Target
-) -> TensorDataset:
+def _dataset(inputs: tuple[np.ndarray, ...], y: np.ndarray, rows: np.ndarray, target: Target) -> TensorDataset:
     y = y[rows] if target.classes else ((y[rows] - target.mean) / target.scale).astype(np.float32)
     return TensorDataset(*(torch.from_numpy(array[rows]) for array in inputs), torch.from_numpy(y))

@@ -60,9 +60,7 @@ class Target:
                 f"{self.describe()}. Name the classes alike, or train a new run on them."
             )
         if unseen:
-            notes.append(
-                f"{source}: {unseen:,} examples have a class that training lacks, and count as wrong."
-            )
+            notes.append(f"{source}: {unseen:,} examples have a class that training lacks, and count as wrong.")
 
 
 def from_table(table: Table, name: str, data: Data) -> Target:
@@ -108,17 +106,13 @@ def _numbers(table: Table, column: int) -> tuple[np.ndarray, np.ndarray]:
     except BadCellError as error:
         raise treadle.InputError(f"{error} If the labels are names, set data.exact_labels=true.") from None
     if (huge := np.abs(numbers) > 1e30).any():
-        raise treadle.InputError(
-            f"{table.where(column, int(huge.argmax()))} is too large for a target. Empty it."
-        )
+        raise treadle.InputError(f"{table.where(column, int(huge.argmax()))} is too large for a target. Empty it.")
     return numbers, _some(table, column, ~np.isnan(numbers))
 
 
 def _some(table: Table, column: int, present: np.ndarray) -> np.ndarray:
     if not present.any():
-        raise treadle.InputError(
-            f"{table.path}: the target {table.names[column]!r} has no values. Fill it in."
-        )
+        raise treadle.InputError(f"{table.path}: the target {table.names[column]!r} has no values. Fill it in.")
     return present
 
 
