@@ -13,9 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-PROGRAM = (
-    "import sys; from treadle.tracking.report import write_report; write_report(sys.argv[1:2], sys.argv[2])"
-)
+PROGRAM = "import sys; from treadle.tracking.report import write_report; write_report(sys.argv[1:2], sys.argv[2])"
 
 
 def write_run(folder: Path, rows: int) -> None:

@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 from safetensors.torch import save_file, save_model
 from torch import nn
 
+import treadle
 from treadle.checkpoint.initial import load_initial
 from treadle.checkpoint.store import Store
 from treadle.errors import CheckpointError, InputError
@@ -79,6 +80,15 @@ def test_a_run_gives_its_final_weights_or_else_its_newest_checkpoint(net):
     file.write_bytes(file.read_bytes()[:-1] + b"x")
     with pytest.raises(CheckpointError, match="damaged"):
         loads(store.path(1), old)
+
+
+def test_fit_applies_its_sources_in_order(net):
+    data = torch.utils.data.TensorDataset(torch.randn(8, 4), torch.arange(8) % 3)
+    treadle.fit(Supervised(net, F.cross_entropy), data, run_dir="first", steps=2, batch_size=8)
+    task, head = Supervised(Net(), F.cross_entropy), nn.Linear(5, 3)
+    sources = ["first", {"path": save(head), "into": "head"}]
+    treadle.fit(task, data, steps=1, optimizer={"lr": 0}, init_from=sources, freeze="model.body")
+    assert same(task.model.body, net.body) and same(task.model.head, head)
 
 
 def write_shards(net, folder):

@@ -34,11 +34,11 @@ def report(*runs):
 def eventful(folder="runs/a", **settings):
     seconds = {"data": 1, "compute": 5, "save": 0.5}
     metrics = [
-        {"step": 1, "epoch": 0.5, "train/loss": 3.0, "lr": 0.1, "stage": 1},
+        {"step": 1, "epoch": 0.5, "train/loss": 3.0, "lr": 0.1, "stage": 0},
         {"step": 2, "event": "non-finite", "examples": [7, 8]},
-        {"step": 2, "train/loss": None, "val/loss": 2.5, "stage": 1},
+        {"step": 2, "train/loss": None, "val/loss": 2.5, "stage": 0},
         {"step": 3, "event": "rollback", "to": 2},
-        {"step": 4, "train/loss": 1.0, "val/loss": 2.0, "stage": 2},
+        {"step": 4, "train/loss": 1.0, "val/loss": 2.0, "stage": 1},
         {"step": 4, "event": "final", "weights": "average", "val/loss": 1.5},
     ]
     timeline = [
@@ -66,7 +66,7 @@ def test_curves_events_and_time():
         [2, "skipped step", "examples [7, 8]"],
         [3, "crash", "resumed from step 1"],
         [3, "rollback", "to 2"],
-        [4, "stage", "2"],
+        [4, "stage", "number 2"],
     ]
     assert run["seconds"] == {"data": 2, "compute": 10, "save": 1, "eval": 2, "other": 15}
     assert (run["name"], run["status"], run["step"]) == ("a", "finished", 4)
@@ -111,9 +111,7 @@ def test_thinning_keeps_spikes_and_ends_however_many_curves_share_the_page(monke
         (run,) = report(folder)
         curve = run["curves"]["train/loss"]
         assert {(0, 1), (12_345, 99), (40_001, -5)} <= set(zip(curve["x"], curve["y"], strict=True))
-        assert (
-            curve["x"][-1] == 49_999 and len(curve["x"]) + len(curve["trend"]["x"]) <= min(budget, 2000) + 2
-        )
+        assert curve["x"][-1] == 49_999 and len(curve["x"]) + len(curve["trend"]["x"]) <= min(budget, 2000) + 2
         assert curve["trend"]["y"][0] == pytest.approx(1.03, abs=0.002)
         assert run["counts"] == {"skipped step": 9_000} and len(run["marks"]) <= 1000
 

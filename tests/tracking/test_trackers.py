@@ -7,12 +7,16 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest.mock import MagicMock, Mock
 
 import pytest
+import torch
 
+import treadle
 from treadle.errors import InputError
 from treadle.tracking import trackers as package
 from treadle.tracking.trackers import Trackers, check, link
+from treadle.tracking.trackers.client import Start
 from treadle.tracking.trackers.outgoing import HIDDEN, snapshot, without_secrets
 
 RUN_ID = "0123456789abcdef"
@@ -85,6 +89,24 @@ def test_tensorboard_has_one_value_per_step(repository, caplog):
     assert not [record for record in caplog.records if record.name.startswith("treadle")]
 
 
+def test_fit_resumed_from_before_its_last_row_matches_its_metrics_file():
+    pytest.importorskip("tensorboard")
+
+    def fit(**settings):
+        torch.manual_seed(0)
+        task = treadle.Supervised(torch.nn.Linear(2, 1), torch.nn.MSELoss())
+        data = torch.utils.data.TensorDataset(torch.randn(64, 2), torch.randn(64, 1))
+        every = {"log_every": 1, "save_every": 10}
+        treadle.fit(task, data, run_dir="run", steps=20, trackers="tensorboard", **every, **settings)
+
+    with pytest.raises(ZeroDivisionError):
+        fit(observers=[lambda record: 1 / (record.step - 15)])
+    fit()
+    rows = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    expected = [(row["step"], pytest.approx(row["train/loss"])) for row in rows]
+    assert tensorboard_values("run/tensorboard", "train/loss") == expected and len(expected) == 20
+
+
 def wandb_records(file):
     """The records of W&B's transaction log, which is in LevelDB's log format."""
     from wandb.proto.wandb_internal_pb2 import Record
@@ -99,9 +121,7 @@ def wandb_records(file):
         at += -at % 32768 if -at % 32768 < 7 else 0
 
 
-def test_wandb_continues_one_run_drops_nothing_and_sends_code_only_on_request(
-    repository, caplog, monkeypatch
-):
+def test_wandb_continues_one_run_drops_nothing_and_sends_code_only_on_request(repository, caplog, monkeypatch):
     monkeypatch.setenv("WANDB_SAVE_CODE", "true")
     interrupted_run("wandb", project="mine", run_name="first")
     values, files = [], []
@@ -113,14 +133,24 @@ def test_wandb_continues_one_run_drops_nothing_and_sends_code_only_on_request(
         assert not run.git.commit
         assert any(record.metric.step_metric == "step" for record in records)
         for record in records:
-            row = {
-                item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item
-            }
+            row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
             values += [(row["step"], row["train/loss"])] if "train/loss" in row else []
         files.append({item.path for record in records for item in record.files.files})
     assert values == [(1, 1), (2, 2), (3, 3), (4, 4), (3, 30), (4, 999), (4, 40), (5, 50)]
     assert files == [set(), {"code-00000002.zip"}]
     assert not [record for record in caplog.records if record.name.startswith("treadle")]
+
+
+def test_wandb_logs_offline_if_it_cannot_log_in(monkeypatch, tmp_path):
+    wandb = pytest.importorskip("wandb")
+    from treadle.tracking.trackers.wandb import Tracker
+
+    init = Mock(side_effect=[wandb.UsageError("No API key"), MagicMock(dir="offline-run/files")])
+    monkeypatch.setattr(wandb, "init", init)
+    told = []
+    Tracker(Start(tmp_path, RUN_ID, {}, 0, {}, lambda level, text: told.append(text)))
+    assert init.call_args.kwargs == {**init.call_args_list[0].kwargs, "mode": "offline"}
+    assert "No API key" in told[0] and "`wandb sync offline-run`" in told[1]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -206,6 +236,14 @@ def test_a_missing_client_names_its_extra_even_beside_a_folder_of_its_logs(monke
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     with pytest.raises(InputError, match=r"pip install 'treadle\[wandb\]'"):
         check([{"name": "wandb"}])
+
+
+def test_only_mlflows_local_store_needs_a_database_library(monkeypatch):
+    pytest.importorskip("mlflow")
+    monkeypatch.setitem(sys.modules, "alembic", None)
+    check([{"name": "mlflow", "tracking_uri": "databricks"}])
+    with pytest.raises(InputError, match=r"alembic is not installed.*treadle\[mlflow\]"):
+        check([{"name": "mlflow"}])
 
 
 def test_a_snapshot_holds_only_tracked_source_files(repository, tmp_path):

@@ -83,9 +83,7 @@ def load_initial(
 
     used = set(sources.values())
     unused = [name for name in taken if name not in used and name not in excluded]
-    old, new, count = _alignment(
-        {taken[n]: saved[n] for n in unused}, {n[len(root) :]: state[n] for n in fresh}
-    )
+    old, new, count = _alignment({taken[n]: saved[n] for n in unused}, {n[len(root) :]: state[n] for n in fresh})
     hint = f"{count} more would load with rename: {json.dumps({old: new})}."
     if count > len(sources):  # The few that match do so by chance, such as a loss's class weights.
         raise InputError(

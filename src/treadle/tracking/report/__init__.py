@@ -29,8 +29,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         run["curves"] = {name: thinned(curve, share) for name, curve in run["curves"].items()}
 
     page, style, script = (
-        resources.files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
+        resources.files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )
     text = Template(page).substitute(
         style=style,

@@ -50,10 +50,10 @@ function checkbox(checked, change, ...label) {
 }
 
 function ticks(low, high, least = 0) {
-  const rough = (high - low) / 5, unit = 10 ** Math.floor(Math.log10(rough));
+  const rough = (high - low) / 6, unit = 10 ** Math.floor(Math.log10(rough));
   const gap = Math.max(least, unit * [1, 2, 5, 10].find((factor) => factor * unit >= rough));
   const first = Math.ceil(low / gap);
-  return [0, 1, 2, 3, 4, 5].map((i) => (first + i) * gap).filter((tick) => tick <= high);
+  return [0, 1, 2, 3, 4, 5, 6].map((i) => (first + i) * gap).filter((tick) => tick <= high);
 }
 
 function plot(name) {
@@ -88,7 +88,7 @@ function plot(name) {
     const place = (data) => points(data).map(([step, value]) => [toX(step).toFixed(1), toY(value).toFixed(1)]);
     const line = (data, width, opacity) =>
       clipped.append(svg("polyline", { points: place(data).join(" "), stroke, "stroke-width": width, opacity }));
-    line(curve, curve.trend ? 1 : 1.4, curve.trend ? 0.35 : 1);
+    line(curve, curve.trend ? 1 : 1.4, curve.trend ? 0.22 : 1);
     if (curve.trend) line(curve.trend, 1.4, 1);
     if (curve.x.length <= 30) clipped.append(...place(curve).map(([cx, cy]) => svg("circle", { cx, cy, r: 2.2, fill: stroke })));
     const marks = new Map(run.marks.filter(inView).map((mark) => [`${Math.round(toX(mark[0]) / 4)} ${mark[1]}`, mark]));

@@ -82,7 +82,7 @@ def _read_metrics(path: Path, run: dict[str, Any]) -> Iterator[tuple[int, str, s
         curve = Curve.of(steps, values)
         if len(curve.steps):
             last = max(last, int(curve.steps[-1]))
-            if name != "epoch":
+            if name not in ("epoch", "skipped"):
                 run["curves"][name] = curve
     run["step"] = max(run["step"], last)
     for row in logs.events(path):
@@ -93,10 +93,10 @@ def _read_metrics(path: Path, run: dict[str, Any]) -> Iterator[tuple[int, str, s
         elif step >= last:  # Otherwise the run was extended since.
             scores = {k: v for k, v in row.items() if isinstance(v, (int, float)) and math.isfinite(v)}
             run["final"] = {"weights": str(row.get("weights", "last")), "values": scores}
-    if logs.mentions(path, "stage"):
-        types, grouping = {"step": "BIGINT", "stage": "VARCHAR"}, "WHERE step >= 0 AND stage != '' GROUP BY 2"
-        starts = logs.columns(path, types, "min(step), stage", f"{grouping} ORDER BY 1")
-        yield from [(int(step), "stage", stage) for step, stage in zip(*starts, strict=True)][1:]
+    if logs.mentions(path, "stage"):  # Rows count stages from 0, and people from 1.
+        types = dict.fromkeys(("step", "stage"), "BIGINT")
+        starts = logs.columns(path, types, "min(step), stage", "WHERE step >= 0 AND stage > 0 GROUP BY 2")
+        yield from ((int(step), "stage", f"number {stage + 1}") for step, stage in zip(*starts, strict=True))
 
 
 def _read_timeline(path: Path, run: dict[str, Any]) -> Iterator[tuple[int, str, str]]:
@@ -123,4 +123,5 @@ def _read_timeline(path: Path, run: dict[str, Any]) -> Iterator[tuple[int, str, 
         if events[row] == "pause":
             yield int(steps[row]), "pause", reasons[row][:120]
         elif events[row] == "start" and row and events[row - 1] not in ("pause", "finish"):
-            yield int(steps[row - 1]), "crash", f"resumed from step {int(steps[row])}"
+            reached = max(steps[row - 1], steps[row])  # A checkpoint may be newer than the last row.
+            yield int(reached), "crash", f"resumed from step {int(steps[row])}"

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -22,10 +23,13 @@ PAUSE_SECONDS = 3.0
 
 def check(specs: Sequence[Mapping[str, Any]]) -> None:
     """Raise `InputError` if a tracker's client is not installed. It imports none."""
-    for name in (spec["name"] for spec in specs):
-        found = importlib.util.find_spec(name)
-        if found is None or found.origin is None:  # A folder of logs called `wandb` is found too.
-            raise InputError(f"trackers: {name} is not installed. Run: pip install 'treadle[{name}]'")
+    for spec in specs:
+        name = spec["name"]
+        stores_here = name == "mlflow" and not (spec.get("tracking_uri") or os.getenv("MLFLOW_TRACKING_URI"))
+        for needed in (name, "sqlalchemy", "alembic") if stores_here else (name,):
+            found = importlib.util.find_spec(needed)
+            if found is None or found.origin is None:  # A folder of logs called `wandb` is found too.
+                raise InputError(f"trackers: {needed} is not installed. Run: pip install 'treadle[{name}]'")
 
 
 class Trackers:

@@ -67,9 +67,7 @@ class Tracker:
     def log(self, rows: list[Row]) -> None:
         # Of a step's values MLflow shows the one with the latest time, so times must not tie.
         self._time = max(self._time + 1, time.time_ns() // 10**6)
-        metrics = [
-            Metric(_allowed(k), v, self._time, step) for step, values in rows for k, v in values.items()
-        ]
+        metrics = [Metric(_allowed(k), v, self._time, step) for step, values in rows for k, v in values.items()]
         self._client.log_batch(self._id, metrics)
 
     def rewind(self, step: int) -> None:

@@ -25,9 +25,7 @@ class Tracker:
             time.sleep(1)
         self._writer = EventFileWriter(str(folder), **options)
         self.rewind(start.step or -1)
-        settings = textwrap.indent(
-            yaml.safe_dump(start.settings, sort_keys=False, allow_unicode=True), "    "
-        )
+        settings = textwrap.indent(yaml.safe_dump(start.settings, sort_keys=False, allow_unicode=True), "    ")
         self._add(start.step, summary=text_pb("settings", settings))
         self._writer.flush()
         start.tell(logging.INFO, f"view with `tensorboard --logdir {folder}`")

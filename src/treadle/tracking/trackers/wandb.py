@@ -36,9 +36,7 @@ class Tracker:
             self._run = wandb.init(**options)
         except wandb.Error as error:
             self._run = wandb.init(**{**options, "mode": "offline"})
-            start.tell(
-                logging.WARNING, f"logging offline ({brief(error)}). Check `wandb login` and the network."
-            )
+            start.tell(logging.WARNING, f"logging offline ({brief(error)}). Check `wandb login` and the network.")
         self._run.config.update(config, allow_val_change=True)  # A resume may have raised `steps`.
         # W&B drops values whose own step goes back, as it does after a crash. So ours is a plain metric.
         self._run.define_metric("step", hidden=True)
