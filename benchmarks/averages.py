@@ -4,12 +4,13 @@ import tempfile
 import timeit
 
 import torch
-from harness import Figures, interleaved, main, measure, peak_megabytes, table
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import treadle
 from treadle.optim.ema import MovingAverage
+
+from harness import Figures, interleaved, main, measure, peak_megabytes, table
 
 
 def one(run: str) -> Figures:

@@ -72,11 +72,7 @@ def large(data: Path, scratch: Path, seed: int) -> None:
         FROM (SELECT i, {numbers}, hash(i || 'c') % 30 AS c, hash(i || 's') % 5000 AS s
             FROM range({LARGE_ROWS}) AS rows(i))"""
     ).write_csv(str(table))
-    report(
-        f"{LARGE_ROWS:,} generated rows",
-        "accuracy",
-        [train(scratch / "large", seed, train=table, target="label")],
-    )
+    report(f"{LARGE_ROWS:,} generated rows", "accuracy", [train(scratch / "large", seed, train=table, target="label")])
     print(f"Predicting them: {treadle('predict', scratch / 'large', table, '-o', scratch / 'out.csv'):.1f} s")
 
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import duckdb
 import torch
-from harness import Figures, main, measure, peak_megabytes, table
 
 import treadle
+
+from harness import Figures, main, measure, peak_megabytes, table
 
 
 def one(path: str) -> Figures:

@@ -4,14 +4,15 @@ import math
 import time
 
 import torch
-from harness import Figures, interleaved, main, measure, peak_megabytes, table
-from peers import DEVICE, TRAINERS, Work, preload
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from treadle.engine.hardware import Hardware, choose
 from treadle.recipes.classifier.data import generated_rows
 from treadle.recipes.classifier.model import mlp
+
+from harness import Figures, interleaved, main, measure, peak_megabytes, table
+from peers import DEVICE, TRAINERS, Work, preload
 
 SHAPES = {"default": (256, (512, 512)), "small": (32, (64, 64))}
 ROWS, BATCH, EPOCHS = 50_000, 256, 5

@@ -12,9 +12,10 @@ STEPS = 6000
 def one(name: str) -> Figures:
     started = time.perf_counter()
     import torch
-    from peers import TRAINERS, Work
     from torch import nn
     from torch.utils.data import TensorDataset
+
+    from peers import TRAINERS, Work
 
     moments = []
 

@@ -5,8 +5,6 @@ import time
 
 import numpy as np
 import torch
-from harness import Figures, interleaved, main, measure, peak_megabytes, table
-from peers import TRAINERS, Work, preload
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -16,6 +14,9 @@ from treadle.data.order import shuffled
 from treadle.data.stream import Stream
 from treadle.recipes.classifier.data import generated_rows
 from treadle.recipes.classifier.model import mlp
+
+from harness import Figures, interleaved, main, measure, peak_megabytes, table
+from peers import TRAINERS, Work, preload
 
 
 def speed(name: str) -> Figures:

@@ -5,12 +5,13 @@ import time
 from pathlib import Path
 
 import torch
-from harness import Figures, interleaved, main, measure, table
-from peers import Work, lightning_module
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import treadle
+
+from harness import Figures, interleaved, main, measure, table
+from peers import Work, lightning_module
 
 SAVES, PAUSE = 5, 4.0
 

@@ -40,9 +40,7 @@ class Regression(treadle.Task):
 def fit(steps=3, after_step=lambda step: None, **settings):
     torch.manual_seed(0)
     data = TensorDataset(torch.randn(40, 4), torch.randn(40, 1))
-    return treadle.fit(
-        Regression(after_step), data, data, steps=steps, batch_size=8, device="cpu", **settings
-    )
+    return treadle.fit(Regression(after_step), data, data, steps=steps, batch_size=8, device="cpu", **settings)
 
 
 def one_step(*args, **settings):

@@ -53,9 +53,7 @@ class Platform:
             message = f"The requested GPU duration ({scaled}s) is larger than the maximum allowed"
             raise gradio.Error(message, title="ZeroGPU illegal duration")
         if scaled > self.quota:
-            message = (
-                f"You have exceeded your free ZeroGPU quota ({scaled}s requested vs. {self.quota}s left). "
-            )
+            message = f"You have exceeded your free ZeroGPU quota ({scaled}s requested vs. {self.quota}s left). "
             raise gradio.Error(message + "Try again in 5:00:00. ", title="ZeroGPU quota exceeded")
         self.quota -= scaled
         self.granted.append(duration)

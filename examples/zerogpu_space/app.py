@@ -29,9 +29,7 @@ TRAIN, VAL = spirals(20_000, seed=0), spirals(2_000, seed=1)
 class Spirals(treadle.Task):
     def __init__(self):
         super().__init__()
-        self.net = nn.Sequential(
-            nn.Linear(2, 128), nn.GELU(), nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 2)
-        )
+        self.net = nn.Sequential(nn.Linear(2, 128), nn.GELU(), nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 2))
 
     def forward(self, batch):
         points, label = batch

@@ -65,11 +65,7 @@ def train_on_zerogpu(
     *, duration: float | str = ..., budget: float | str | None = ..., size: Size = ...
 ) -> Callable[[Trainer], Chain]: ...
 def train_on_zerogpu(
-    train: Trainer | None = None,
-    *,
-    duration: float | str = 60,
-    budget: float | str | None = "10m",
-    size: Size = None,
+    train: Trainer | None = None, *, duration: float | str = 60, budget: float | str | None = "10m", size: Size = None
 ) -> Chain | Callable[[Trainer], Chain]:
     """Make a generator function that trains in GPU calls of at most `duration`, and yields after each.
 
@@ -102,9 +98,7 @@ def train_on_zerogpu(
         try:
             result = function(*args, **settings)
             if not hasattr(result, "finished"):
-                raise InputError(
-                    "The function given to train_on_zerogpu must return what treadle.fit returns."
-                )
+                raise InputError("The function given to train_on_zerogpu must return what treadle.fit returns.")
         except (TreadleError, ExampleError) as error:
             return error  # If it were raised, the platform would pass on only the name of its class.
         return result.finished, dict(result.metrics)

@@ -45,12 +45,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def entry(self, name):
         data = self.server.files.get(name)
-        return {
-            "type": "directory" if data is None else "file",
-            "path": name,
-            "oid": SHA,
-            "size": len(data or ""),
-        }
+        return {"type": "directory" if data is None else "file", "path": name, "oid": SHA, "size": len(data or "")}
 
     def do_GET(self):
         status, reply = self.answer(self.rfile.read(int(self.headers["Content-Length"] or 0)))
@@ -93,9 +88,7 @@ def hub(monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.parametrize(
-    ("url", "folder"), [("hf://me/runs", ""), (f"hf://me:{TOKEN}@datasets/me/runs/one", "one/")]
-)
+@pytest.mark.parametrize(("url", "folder"), [("hf://me/runs", ""), (f"hf://me:{TOKEN}@datasets/me/runs/one", "one/")])
 def test_a_private_repository_gets_one_commit_a_checkpoint(hub, url, folder, caplog, monkeypatch):
     if TOKEN in url:
         monkeypatch.setenv("HF_TOKEN", "not-this-one")

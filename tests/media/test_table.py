@@ -164,16 +164,7 @@ def test_a_learned_decimal_mark_holds_only_for_files_of_the_same_make():
 
 
 @pytest.mark.parametrize(
-    "cell",
-    [
-        "2024-01-31",
-        "2024/01/31",
-        "31.01.2024",
-        "1/31/24",
-        "31 Jan 2024",
-        "Jan 31, 2024",
-        "1/31/2024 12:00 AM",
-    ],
+    "cell", ["2024-01-31", "2024/01/31", "31.01.2024", "1/31/24", "31 Jan 2024", "Jan 31, 2024", "1/31/2024 12:00 AM"]
 )
 def test_dates(cell):
     table = column(cell)

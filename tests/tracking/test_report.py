@@ -150,12 +150,7 @@ def rendered(page):
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync --dump-dom"
     flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
-    command = [
-        browser,
-        *flags.split(),
-        f"--user-data-dir={page.absolute()}.profile",
-        page.absolute().as_uri(),
-    ]
+    command = [browser, *flags.split(), f"--user-data-dir={page.absolute()}.profile", page.absolute().as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=110, check=True).stdout
     return re.sub(r"<script.*?</script>", "", dom, flags=re.DOTALL)
 

@@ -14,10 +14,11 @@ import torch
 
 import treadle
 from treadle.errors import InputError
+from treadle.redaction import HIDDEN, without_secrets
 from treadle.tracking import trackers as package
 from treadle.tracking.trackers import Trackers, check, link
 from treadle.tracking.trackers.client import Start
-from treadle.tracking.trackers.outgoing import HIDDEN, snapshot, without_secrets
+from treadle.tracking.trackers.snapshot import snapshot
 
 RUN_ID = "0123456789abcdef"
 SETTINGS = {"optimizer": {"lr": 0.1}, "data": {"api_key": "hush-1", "url": "s3://me:hush-2@bucket/x"}}

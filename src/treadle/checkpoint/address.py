@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from treadle.errors import CheckpointError, InputError, suggest
-from treadle.urls import without_credentials
+from treadle.redaction import without_credentials
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hub"}
 _PARTS = re.compile(r"(?:(?P<login>[^\s/]*(?::[^\s@]*)?)@)?(?P<place>[^?]*)\??(?P<query>.*)", re.DOTALL)
@@ -24,9 +24,7 @@ class Address:
         """Arguments for the fsspec file system."""
         self._secrets: list[str] = []
         if not separator and (slip := re.match(r"(s3|gs|gcs|hf):", url)):
-            raise InputError(
-                f"mirror: write {slip[1]}:// with two slashes, and pass it as a str, not a Path."
-            )
+            raise InputError(f"mirror: write {slip[1]}:// with two slashes, and pass it as a str, not a Path.")
         if not separator or protocol in ("file", "local"):
             self.protocol = "file"
             self.location = self._shown = str(Path(rest or url).expanduser().resolve())

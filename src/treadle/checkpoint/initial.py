@@ -18,8 +18,8 @@ from treadle.checkpoint.tensors import Lazy, whole
 from treadle.checkpoint.weights import assign
 from treadle.errors import InputError, suggest
 from treadle.names import matches, plain, select
+from treadle.redaction import without_credentials
 from treadle.supervised import Supervised
-from treadle.urls import without_credentials
 
 log = logging.getLogger(__name__)
 

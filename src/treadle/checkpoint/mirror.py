@@ -31,9 +31,7 @@ class Mirror:
     def __init__(self, url: str, run_dir: Path) -> None:
         self._address = Address(url)
         if self._address.location == str(run_dir.resolve()):
-            raise InputError(
-                f"mirror: {self._address} is the run folder itself. Give a place on another disk."
-            )
+            raise InputError(f"mirror: {self._address} is the run folder itself. Give a place on another disk.")
         self._run_dir = run_dir
         self._remote = remote_at(self._address)
         self._replica = Replica(self._remote, run_dir, str(self._address))

@@ -86,9 +86,7 @@ class Replica:
                 return fault
             for kept in earlier:
                 if not self.is_whole_here(kept) and (fault := self._fetch(kept, drafts[kept])):
-                    log.warning(
-                        "The run keeps step %d, but its copy in %s is lost: %s.", kept, self._name, fault
-                    )
+                    log.warning("The run keeps step %d, but its copy in %s is lost: %s.", kept, self._name, fault)
             self._fetch_side_files(content["record"].get("log_bytes", 0))
             # Oldest first: once the newest is here, the next start has no reason to fetch anything.
             for draft, final in ((d, self._run_dir / folder_of(k)) for k, d in drafts.items() if d.exists()):
@@ -176,13 +174,9 @@ class Replica:
         if any(job_of(self._manifests[k]) != job_of(content) for k in steps if k in self._manifests):
             raise OccupiedError(OTHER_JOB)
         for step in sorted(there.keys() - self._uploaded, reverse=True):
-            if step > content["step"] or (
-                step == content["step"] and there[step]["files"] != content["files"]
-            ):
+            if step > content["step"] or (step == content["step"] and there[step]["files"] != content["files"]):
                 advice = " To go on from there, run the same command again." if step > content["step"] else ""
-                raise OccupiedError(
-                    f"already holds this job at step {step}, and is left alone until passed.{advice}"
-                )
+                raise OccupiedError(f"already holds this job at step {step}, and is left alone until passed.{advice}")
         return there
 
     def _prune(self, step: int, newest: Manifest) -> None:
@@ -199,9 +193,7 @@ class Replica:
         found = {name: path.read_bytes() for name in _SIDE_FILES if (path := self._run_dir / name).is_file()}
         if METRICS in found:  # A line may be half written.
             found[METRICS] = found[METRICS][: found[METRICS].rfind(b"\n") + 1]
-        return {
-            k: data for k, data in found.items() if xxhash.xxh3_64_intdigest(data) != self._side_hashes.get(k)
-        }
+        return {k: data for k, data in found.items() if xxhash.xxh3_64_intdigest(data) != self._side_hashes.get(k)}
 
     def _fetch(self, step: int, draft: Path) -> str | None:
         """Fill `draft`, or else return how the checkpoint is damaged."""

@@ -71,13 +71,7 @@ class Store:
             path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
 
     def save(
-        self,
-        step: int,
-        parts: Parts,
-        record: Any,
-        last: int = 3,
-        keep: Collection[int] = (),
-        wait: bool = False,
+        self, step: int, parts: Parts, record: Any, last: int = 3, keep: Collection[int] = (), wait: bool = False
     ) -> None:
         """Save `parts` and the JSON `record`; then prune all but the `last` newest and the steps in `keep`.
 
@@ -90,10 +84,7 @@ class Store:
             files = self._stage(files)
         content = {"step": step, "record": record, "parts": contents}
         self._thread = threading.Thread(
-            target=self._write,
-            args=(step, files, content, last, set(keep)),
-            name="treadle-store",
-            daemon=True,
+            target=self._write, args=(step, files, content, last, set(keep)), name="treadle-store", daemon=True
         )
         self._thread.start()
         if wait:
@@ -194,10 +185,7 @@ class Store:
     def _prune(path: Path) -> None:
         """Delete a checkpoint, unless it holds anything that the store did not write."""
         with contextlib.suppress(OSError, TreadleError):
-            ours = {
-                *manifest.parse((path / manifest.MANIFEST).read_bytes(), path)["files"],
-                manifest.MANIFEST,
-            }
+            ours = {*manifest.parse((path / manifest.MANIFEST).read_bytes(), path)["files"], manifest.MANIFEST}
             ours |= {f".{manifest.MANIFEST}.partial", ".DS_Store"}
             if not path.is_symlink() and all(file.name in ours for file in path.iterdir()):
                 shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")))

@@ -74,11 +74,7 @@ def write_tensors(file: BinaryIO, tensors: Mapping[str, Tensor | Lazy]) -> dict[
         tensor = tensors[name]
         check_storable(name, tensor)
         offsets = [size, size := size + torch.Size(tensor.shape).numel() * tensor.dtype.itemsize]
-        header[name] = {
-            "dtype": _TYPE_CODES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": offsets,
-        }
+        header[name] = {"dtype": _TYPE_CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     opening = len(text).to_bytes(8, "little") + text

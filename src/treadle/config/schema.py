@@ -16,11 +16,12 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
+from treadle.redaction import without_credentials, without_secrets
 from treadle.units import Interval, seconds
-from treadle.urls import without_credentials
 
 
 def _listed(value: Any) -> Any:
@@ -202,6 +203,10 @@ class Tracker(OpenSection):
     """Other keys go to the tracker's client."""
     code: bool = False
     """Send a snapshot of the source files that git tracks."""
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _stored(self, serialize: Any) -> Any:
+        return without_secrets(serialize(self))
 
 
 class Settings(Section):

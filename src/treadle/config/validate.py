@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from treadle.config.schema import Settings
 from treadle.errors import InputError, suggest
-from treadle.urls import without_credentials
+from treadle.redaction import without_credentials
 
 S = TypeVar("S", bound=Settings)
 

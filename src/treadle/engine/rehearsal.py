@@ -66,10 +66,7 @@ class Rehearsal:
             expected, found = (trial.gradients.get(name, torch.zeros(())) for trial in (reference, other))
             sums["size"] += float(torch.linalg.vector_norm(expected)) ** 2
             sums["error"] += float(torch.linalg.vector_norm(found - expected)) ** 2
-        sums |= {
-            "loss": abs(reference.loss) + 0.01,
-            "shift": abs(other.loss - reference.loss) if with_loss else 0,
-        }
+        sums |= {"loss": abs(reference.loss) + 0.01, "shift": abs(other.loss - reference.loss) if with_loss else 0}
         totals = self._world.sum(sums)
         if not math.isfinite(totals["size"] + totals["loss"]) or totals["size"] < 1e-20:
             return 0.0

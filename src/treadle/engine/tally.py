@@ -68,7 +68,7 @@ def means(tally: Tally) -> dict[str, float]:
             count = tally.get(_COUNT + name, tally.get(_COUNT, [0, count]))[1]
         if not name.startswith(_COUNT):
             values[name] = value / count
-    terms = [value for name, value in values.items() if name.startswith("loss/")]
+    terms = [value for name, value in sorted(values.items()) if name.startswith("loss/")]
     return {"loss": sum(terms), **values} if terms else values
 
 

@@ -104,11 +104,7 @@ class Loop:
         for rollback in progress.rollbacks if draw.start != progress.cursor else ():
             if progress.cursor <= rollback["start"] < draw.start:
                 self.reporter.outputs.event({"event": "rollback", **rollback})
-        progress.step, progress.previous_cursor, progress.cursor = (
-            progress.step + 1,
-            progress.cursor,
-            draw.end,
-        )
+        progress.step, progress.previous_cursor, progress.cursor = (progress.step + 1, progress.cursor, draw.end)
         progress.rate = stepper.optimizer.rate
         self.reporter.add(draw, outcome)
         self.after_step()

@@ -9,21 +9,7 @@ from treadle.errors import InputError, suggest
 from treadle.loop.progress import Progress
 
 _LOWER = {"loss", "error", "err", "wer", "cer", "rmse", "mse", "mae", "nll", "perplexity", "ppl"}
-_HIGHER = {
-    "accuracy",
-    "acc",
-    "auc",
-    "auroc",
-    "f1",
-    "precision",
-    "recall",
-    "iou",
-    "map",
-    "r2",
-    "bleu",
-    "psnr",
-    "dice",
-}
+_HIGHER = {"accuracy", "acc", "auc", "auroc", "f1", "precision", "recall", "iou", "map", "r2", "bleu", "psnr", "dice"}
 
 
 @dataclass(frozen=True)

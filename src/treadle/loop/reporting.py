@@ -87,5 +87,7 @@ class Reporter:
             self.outputs.row(progress.step, self.epoch, self.labels, training, validation)
         if prints or validation:
             shown = tally.prefixed("train", tally.means(progress.since_line)) | dict(validation)
-            log.info("epoch %.4g  step %d  %s", round(self.epoch, 1), progress.step, show_metrics(shown))
+            ended = progress.cursor // self.epoch_size > progress.previous_cursor // self.epoch_size
+            epoch = int(self.epoch) if ended else f"{self.epoch:.2f}"
+            log.info("epoch %s  step %d  %s", epoch, progress.step, show_metrics(shown))
             progress.since_line = {}

@@ -110,13 +110,7 @@ def _parse(connection: duckdb.DuckDBPyConnection, path: Path, compression: str, 
     has_value = f"coalesce(trim(c0) <> '', false) OR trim(concat({', '.join(columns)})) <> ''"
     source = f"""read_csv(?, auto_detect = false, skip = ?, delim = ?, quote = '"', escape = '"',
         compression = ?, columns = ?, max_line_size = {MAX_LINE_BYTES}, hive_partitioning = false"""
-    arguments = [
-        only_file(path),
-        header.skip,
-        header.separator,
-        compression,
-        dict.fromkeys(columns, "VARCHAR"),
-    ]
+    arguments = [only_file(path), header.skip, header.separator, compression, dict.fromkeys(columns, "VARCHAR")]
     if header.skip:
         # A stray quote in a title makes DuckDB skip rows of data along with it.
         query = f"FROM {source}, header = false, ignore_errors = true) LIMIT 1"

@@ -92,7 +92,7 @@ class Fused:
                 continue
             counters = state["step"]
             torch._foreach_add_(counters, 1)
-            kernel = torch._fused_adamw_ if self.name == "adamw" else torch._fused_adam_
+            kernel: Any = torch._fused_adamw_ if self.name == "adamw" else torch._fused_adam_
             moments = state["exp_avg"], state["exp_avg_sq"], state.get("max_exp_avg_sq", [])
             options = {"beta1": group["betas"][0], "beta2": group["betas"][1], "eps": group["eps"]}
             kernel(weights, gradients, *moments, counters, amsgrad=group["amsgrad"], **options, **shared)

@@ -69,11 +69,7 @@ class Optimizer:
     """`rules` are mappings with `match`, a list of name patterns, and arguments for that group."""
 
     def __init__(
-        self,
-        module: nn.Module,
-        name: str,
-        options: Mapping[str, Any],
-        rules: Sequence[Mapping[str, Any]] = (),
+        self, module: nn.Module, name: str, options: Mapping[str, Any], rules: Sequence[Mapping[str, Any]] = ()
     ) -> None:
         groups = _groups(module, options, rules)
         self.parameters: list[Tensor] = [parameter for group in groups for parameter in group["params"]]

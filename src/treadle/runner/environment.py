@@ -16,21 +16,11 @@ RUN_FILE = "run.json"
 
 def _git() -> dict[str, Any] | None:
     try:
-        command = [
-            "git",
-            "--no-optional-locks",
-            "status",
-            "--porcelain=v2",
-            "--branch",
-            "--untracked-files=no",
-        ]
+        command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
         lines = subprocess.run(command, capture_output=True, check=True, timeout=2).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         return None
-    return {
-        "commit": lines[0].split()[-1].decode(),
-        "dirty": any(not line.startswith(b"#") for line in lines),
-    }
+    return {"commit": lines[0].split()[-1].decode(), "dirty": any(not line.startswith(b"#") for line in lines)}
 
 
 def read_environment(folder: Path) -> dict[str, Any]:

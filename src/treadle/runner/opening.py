@@ -37,13 +37,7 @@ def _write(context: Context, inputs: Inputs, start: Start, plan: dict[str, Any])
 
 
 def open_outputs(
-    context: Context,
-    inputs: Inputs,
-    start: Start,
-    total: int,
-    model: str,
-    words: list[str],
-    plan: dict[str, Any],
+    context: Context, inputs: Inputs, start: Start, total: int, model: str, words: list[str], plan: dict[str, Any]
 ) -> None:
     context.world.first(lambda: _write(context, inputs, start, plan))
     context.started = True
@@ -60,9 +54,7 @@ def open_outputs(
         log.info("Branching from %s.", start.checkpoint.path)
     elif start.checkpoint and progress.finished and (progress.step == total or progress.stopped_early):
         log.info(
-            "This %s already finished at step %d, so it trains no further.",
-            "stage" if stages else "run",
-            progress.step,
+            "This %s already finished at step %d, so it trains no further.", "stage" if stages else "run", progress.step
         )
     elif start.checkpoint:
         log.info("Resuming from step %d.", progress.step)

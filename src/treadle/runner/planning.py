@@ -45,10 +45,7 @@ class Planning:
         self._wish = wish
         self.asked = asdict(wish) | {
             **{"hardware": world.first(lambda: planner.hardware.signature), "ranks": world.size},
-            **{
-                "device": world.first(lambda: planner.hardware.model),
-                "matmul_precision": settings.matmul_precision,
-            },
+            **{"device": world.first(lambda: planner.hardware.model), "matmul_precision": settings.matmul_precision},
             **{"sharded": planner.rehearsal.probe.strategy.lockstep, "share": planner.share},
         }
         lowered = world.first(self._read_limit)
@@ -98,9 +95,7 @@ class Planning:
                 ) from error
             plan = replace(plan, micro_batch=-(-examples // 2), cuda_graph=False)
             log.warning(
-                "Out of memory with %d examples in a pass. Lowering micro_batch to %d.",
-                examples,
-                plan.micro_batch,
+                "Out of memory with %d examples in a pass. Lowering micro_batch to %d.", examples, plan.micro_batch
             )
             if not alone:
                 raise self._restart(plan.micro_batch) from None

@@ -75,7 +75,7 @@ def _close(context: Context, stages: Stages, finished: bool) -> None:
             signalled = stop.reason is not None and stop.reason.startswith("SIG")
             patience = min(left, _MIRROR_GRACE) if signalled else left
             folder.mirror.close(None if patience == float("inf") else patience)
-        context.outputs.close(finished)
+        context.outputs.close(finished, stop.deadline - 0.5)
 
 
 def run(

@@ -126,14 +126,7 @@ class Stage:
         self._ragged = inputs.lengths is not None or probe.is_ragged
         steps = self.total - self.progress.first_step
         planner = Planner(
-            self.task,
-            context.hardware,
-            world,
-            Rehearsal(probe, world),
-            work,
-            self._share,
-            steps,
-            self._ragged,
+            self.task, context.hardware, world, Rehearsal(probe, world), work, self._share, steps, self._ragged
         )
         if self.start.branches and stored:  # A branch on the same terms keeps the arithmetic; others plan anew.
             stored = stored if stored["asked"]["precision"] == settings.precision else None
@@ -166,21 +159,8 @@ class Stage:
             self._state = State(self.task, settings, hardware.device, plan.precision)
             self._saver, self._reporter = self._make_saver(), self._make_reporter()
         stepper = (GraphStepper if plan.cuda_graph else Stepper)(
-            *(
-                self.task,
-                self._state.optimizer,
-                self._strategy,
-                hardware.device,
-                self.inputs.seed,
-                plan.precision,
-            ),
-            *(
-                world.size,
-                settings.clip_norm,
-                self._state.scaler,
-                list(self._state.averages.values()),
-                self._frozen,
-            ),
+            *(self.task, self._state.optimizer, self._strategy, hardware.device, self.inputs.seed, plan.precision),
+            *(world.size, settings.clip_norm, self._state.scaler, list(self._state.averages.values()), self._frozen),
             # Left to itself, the compiler picks dynamic shapes by what it has seen, which a resume has not.
             call=torch.compile(self.task, dynamic=self._ragged) if plan.compile else None,
         )
@@ -215,11 +195,7 @@ class Stage:
         )
 
     def _make_saver(self) -> Saver:
-        context, settings, own = (
-            self.context,
-            self.settings,
-            None if self.start.branches else self.start.checkpoint,
-        )
+        context, settings, own = (self.context, self.settings, None if self.start.branches else self.start.checkpoint)
         saver = Saver(
             *(context.folder.store, self.progress, self._state.parts, self._record),
             every=Interval.parse(settings.save_every) if settings.save_every else None,
@@ -318,8 +294,8 @@ class Stage:
         weights = version(checkpoint, self.final)
         if self.final != "last" or self._ranking.goal:
             assign(self.task, weights)
-        if repr(metrics) != repr(logged):
-            context.outputs.event({"step": progress.step, "event": "final", "weights": self.final, **metrics})
+        if repr(sorted(metrics.items())) != repr(sorted(logged.items())):  # By text, since NaN is not NaN.
+            context.outputs.final(progress.step, self.final, metrics)
         progress.metrics = {n: v for n, v in progress.metrics.items() if n not in logged} | metrics
         progress.finished = True
         self._saver.save()

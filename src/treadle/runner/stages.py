@@ -50,10 +50,7 @@ class Stages:
         if checkpoint is None:
             return Start.branching(locate(source, context.world), len(self._settings), source) if source else Start()
         start, lines = Start.resuming(checkpoint), []
-        itself = source is not None and source.resolve() in (
-            checkpoint.path.resolve(),
-            context.folder.path.resolve(),
-        )
+        itself = source is not None and source.resolve() in (checkpoint.path.resolve(), context.folder.path.resolve())
         if source is not None and str(source) != start.source and not itself:
             lines.append(f"resume_from: {start.source} -> {source}")
         if start.progress.stage >= len(self._settings):
@@ -126,11 +123,7 @@ class Stages:
     def _write_final(self, weights: dict[str, Any], stage: Stage) -> None:
         folder = self._context.folder
         write_weights(folder.path / WEIGHTS, weights)
-        about = {
-            "weights": stage.final,
-            "settings": stage.identity["settings"],
-            "assets": stage.inputs.job.assets,
-        }
+        about = {"weights": stage.final, "settings": stage.identity["settings"], "assets": stage.inputs.job.assets}
         folder.write_json(ABOUT_WEIGHTS, about)
         for name in (WEIGHTS, ABOUT_WEIGHTS) if folder.mirror else ():
             folder.mirror.push_file(folder.path / name)

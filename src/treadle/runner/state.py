@@ -34,10 +34,7 @@ def carry_over(task: Task, weights: Mapping[str, Any]) -> None:
     if not fitting:
         raise InputError("This stage's task shares no weight with the stage before. Keep their names and shapes.")
     if fresh := [name for name in own if name not in fitting]:
-        log.info(
-            "New in this stage, and so freshly initialised: %s",
-            ", ".join(fresh[:8]) + ", ..." * (len(fresh) > 8),
-        )
+        log.info("New in this stage, and so freshly initialised: %s", ", ".join(fresh[:8]) + ", ..." * (len(fresh) > 8))
     assign(task, fitting)
 
 

@@ -81,10 +81,7 @@ def _fast_paths(rehearsal: Rehearsal, hardware: Hardware, precision: str, compil
     objections = {path: objection for path in paths if (objection := rehearsal.objection(path))}
     if not objections:
         return Finding("fast paths", "ok", f"Agree with fp32: {', '.join(paths)}." if paths else "None applies here.")
-    causes = {
-        "channels_last": ".view() where .reshape() is needed",
-        "compile": "code that the compiler cannot take",
-    }
+    causes = {"channels_last": ".view() where .reshape() is needed", "compile": "code that the compiler cannot take"}
     lines = (
         f"{p}: {o}; likely {causes.get(p, 'a sum or difference that needs .float()')}." for p, o in objections.items()
     )
@@ -107,10 +104,7 @@ def _rehearse(scratch: Scratch) -> tuple[list[Finding], bool]:
             probe = Probe(task, inputs.train, ids, min(8, settings.batch_size), device, strategy)
             probe.measure()
             rehearsal = Rehearsal(probe, world)
-            findings = [
-                _cut(rehearsal),
-                _fast_paths(rehearsal, hardware, settings.precision, settings.compile is True),
-            ]
+            findings = [_cut(rehearsal), _fast_paths(rehearsal, hardware, settings.precision, settings.compile is True)]
         return findings, describe(inputs.train)["structure"] is not None
 
 
@@ -180,9 +174,7 @@ def _train(scratch: Scratch, home: Path, repeatable: bool) -> Iterator[Finding]:
         if fault:
             where = f": {_few(loose)}" if loose else ""
             yield Finding(
-                "resume",
-                "FAIL",
-                f"A resumed run {fault}. Likely state outside the state dict{where}. {remedy}",
+                "resume", "FAIL", f"A resumed run {fault}. Likely state outside the state dict{where}. {remedy}"
             )
         else:
             yield Finding("resume", "ok", "A resumed run equals an unbroken one, bit for bit.")

@@ -86,10 +86,7 @@ class Display(logging.Handler):
     def attached(self) -> Iterator["Display"]:
         logger = logging.getLogger("treadle")
         before = logger.level, logger.propagate, logger.handlers
-        logger.handlers = [
-            self,
-            *(handler for handler in logger.handlers if not isinstance(handler, Display)),
-        ]
+        logger.handlers = [self, *(handler for handler in logger.handlers if not isinstance(handler, Display))]
         logger.propagate = False
         logger.setLevel(logging.INFO)
         try:

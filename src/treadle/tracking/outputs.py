@@ -53,12 +53,7 @@ class Outputs:
             self._metrics.write(row)
 
     def row(
-        self,
-        step: int,
-        epoch: float,
-        labels: Mapping[str, Any],
-        training: Mapping[str, Any],
-        val: Mapping[str, float],
+        self, step: int, epoch: float, labels: Mapping[str, Any], training: Mapping[str, Any], val: Mapping[str, float]
     ) -> None:
         values = {name: value for name, value in {"epoch": epoch, **training, **val}.items() if value is not None}
         self.event({"step": step, **labels, **values})
@@ -70,6 +65,12 @@ class Outputs:
             self.tell(Record("log", step, epoch, MappingProxyType(dict(training))))
         if val:
             self.tell(Record("eval", step, epoch, MappingProxyType(dict(val))))
+
+    def final(self, step: int, weights: str, metrics: Mapping[str, float]) -> None:
+        """The metrics of the final weights, where the last validation was of others."""
+        self.event({"step": step, "event": "final", "weights": weights, **metrics})
+        if self.trackers:
+            self.trackers.log(step, {f"final/{name}": value for name, value in metrics.items()})
 
     def tell(self, record: Record) -> None:
         for observer in self._observers if self.is_open else ():
@@ -87,8 +88,8 @@ class Outputs:
             self._timeline.write(row | self._throughput() | details)
         self.seconds, self.examples, self._marked_at = dict.fromkeys(self.seconds, 0.0), 0, time.monotonic()
 
-    def close(self, finished: bool) -> None:
+    def close(self, finished: bool, latest: float) -> None:
         for journal in filter(None, (self._metrics, self._timeline)):
             journal.close()
         if self.trackers:
-            self.trackers.close(finished)
+            self.trackers.close(finished, latest)

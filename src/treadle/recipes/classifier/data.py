@@ -72,11 +72,7 @@ def _generated_job(settings: ClassifierSettings) -> treadle.Job:
         make_task(assets),
         train,
         val,
-        defaults={
-            "batch_size": 256,
-            "epochs": 5,
-            "optimizer": {"name": "adamw", "lr": 1e-3, "weight_decay": 1e-4},
-        },
+        defaults={"batch_size": 256, "epochs": 5, "optimizer": {"name": "adamw", "lr": 1e-3, "weight_decay": 1e-4}},
         assets=assets,
         notes=[f"No data.train given: training on {GENERATED_TRAIN:,} generated rows."],
     )

@@ -69,11 +69,7 @@ def _read(
     if images.is_array_file(path) and not path.is_dir():
         pixels, labels = images.read_arrays(path, splits, labelled=True)
         pixels = images.reshape(pixels, shape or _common_shape({pixels.shape[1:]}, side))
-        return (
-            pixels,
-            _as_text(labels),
-            [path] if path.suffix.lower() == ".npz" else [path, images.idx_labels(path)],
-        )
+        return (pixels, _as_text(labels), [path] if path.suffix.lower() == ".npz" else [path, images.idx_labels(path)])
     if not path.is_dir():
         raise treadle.InputError(f"{path} is one image. Give a folder with a subfolder for each class.")
 

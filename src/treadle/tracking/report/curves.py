@@ -44,8 +44,5 @@ def _stretches(length: int, count: int) -> list[slice]:
 def thinned(curve: Curve, limit: int) -> dict[str, Any]:
     """The curve as JSON data, of about `limit` points at most."""
     curve = curve.within(limit)
-    data = {
-        "x": [round(step) for step in curve.steps],
-        "y": [float(f"{value:.6g}") for value in curve.values],
-    }
+    data = {"x": [round(step) for step in curve.steps], "y": [float(f"{value:.6g}") for value in curve.values]}
     return data if curve.trend is None else {**data, "trend": thinned(curve.trend, MOST_POINTS)}

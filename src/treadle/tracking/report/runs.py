@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,11 @@ import numpy as np
 import yaml
 
 from treadle.errors import InputError, brief
+from treadle.redaction import without_secrets
 from treadle.tracking.report import logs
 from treadle.tracking.report.curves import Curve
-from treadle.urls import without_credentials
 
 _PHASES = ("data", "compute", "save", "eval")
-_SECRET = re.compile(r"secret|passw|credential|authorization|(token|key|auth)$", re.IGNORECASE)
 
 
 def run_folders(paths: Sequence[Path]) -> list[Path]:
@@ -69,11 +67,10 @@ def _flat(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _flat(item, f"{name}.{key}" if name else str(key))
-    elif value and _SECRET.search(name):
-        yield name, "<hidden>"
     else:
+        value = without_secrets(value, name.rpartition(".")[2])
         text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
-        yield name, without_credentials(text if len(text) <= 300 else text[:300] + "…")
+        yield name, text if len(text) <= 300 else text[:300] + "…"
 
 
 def _read_metrics(path: Path, run: dict[str, Any]) -> Iterator[tuple[int, str, str]]:
@@ -101,11 +98,7 @@ def _read_metrics(path: Path, run: dict[str, Any]) -> Iterator[tuple[int, str, s
 
 def _read_timeline(path: Path, run: dict[str, Any]) -> Iterator[tuple[int, str, str]]:
     types = dict.fromkeys(("step", "time", "examples_per_second"), "DOUBLE")
-    types |= {
-        "event": "VARCHAR",
-        "reason": "VARCHAR",
-        "seconds": f"STRUCT({' DOUBLE, '.join(_PHASES)} DOUBLE)",
-    }
+    types |= {"event": "VARCHAR", "reason": "VARCHAR", "seconds": f"STRUCT({' DOUBLE, '.join(_PHASES)} DOUBLE)"}
     select = "step, time, examples_per_second, event, coalesce(reason, ''), seconds.*"
     steps, times, speeds, events, reasons, *phases = logs.columns(
         path, types, select, "WHERE isfinite(step) AND event IS NOT NULL"

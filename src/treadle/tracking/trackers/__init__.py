@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError, brief
+from treadle.redaction import without_secrets
 from treadle.tracking.trackers.link import Link
-from treadle.tracking.trackers.outgoing import without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +39,7 @@ class Trackers:
     """
 
     def __init__(
-        self,
-        specs: Sequence[Mapping[str, Any]],
-        run_dir: Path,
-        run_id: str,
-        settings: Mapping[str, Any],
-        step: int,
+        self, specs: Sequence[Mapping[str, Any]], run_dir: Path, run_id: str, settings: Mapping[str, Any], step: int
     ) -> None:
         self._links: list[Link] = []
         seen: Counter[str] = Counter()
@@ -70,8 +65,9 @@ class Trackers:
         for link in self._links:
             link.send("rewind", step)
 
-    def close(self, finished: bool) -> None:
-        deadline = time.monotonic() + (FINISH_SECONDS if finished else PAUSE_SECONDS)
+    def close(self, finished: bool, latest: float = float("inf")) -> None:
+        """Wait for the trackers, but not past `latest` on the monotonic clock."""
+        deadline = min(latest, time.monotonic() + (FINISH_SECONDS if finished else PAUSE_SECONDS))
         links, self._links = self._links, []
         for link in links:
             link.send("close", finished)

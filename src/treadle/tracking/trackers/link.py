@@ -74,8 +74,5 @@ class Link:
                     log.log(level, "%s: %s", self._name, text)
         if status := self.process.wait():
             log.warning(
-                "%s stopped with status %d; training is not affected. See %s.",
-                self._name,
-                status,
-                self._log_file,
+                "%s stopped with status %d; training is not affected. See %s.", self._name, status, self._log_file
             )

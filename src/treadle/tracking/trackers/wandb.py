@@ -18,12 +18,7 @@ _NO_PROBES = {"x_disable_meta": True, "x_disable_machine_info": True, "x_disable
 class Tracker:
     def __init__(self, start: Start) -> None:
         options = dict(start.options)
-        settings = {
-            "console": "off",
-            "x_stats_pid": os.getppid(),
-            **_NO_PROBES,
-            **options.pop("settings", {}),
-        }
+        settings = {"console": "off", "x_stats_pid": os.getppid(), **_NO_PROBES, **options.pop("settings", {})}
         options.pop("save_code", None)
         defaults = {"id": start.run_id, "resume": "allow", "dir": str(start.folder)}
         for key, default in (("name", start.run_name), ("project", "treadle")):

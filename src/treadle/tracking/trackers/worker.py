@@ -18,8 +18,9 @@ from typing import Any
 from filelock import FileLock
 
 from treadle.errors import brief
+from treadle.redaction import without_secrets
 from treadle.tracking.trackers.client import Client, Row, Start
-from treadle.tracking.trackers.outgoing import snapshot, without_secrets
+from treadle.tracking.trackers.snapshot import snapshot
 
 LINGER_SECONDS = 120
 """How long the process may outlive its run's last message."""
