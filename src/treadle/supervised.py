@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -38,6 +39,11 @@ def _is_static(module: nn.Module) -> bool:
     return getattr(module, "momentum", 0) is not None and not isinstance(module, nn.RNNBase)
 
 
+def _quick(labels: Tensor) -> Any:
+    """On the host, NumPy takes a fifth of torch's time for each operation on a batch of labels."""
+    return labels.numpy() if type(labels) is Tensor and labels.is_cpu and not torch.compiler.is_compiling() else labels
+
+
 class Supervised(Task):
     """Trains `model` with `loss_fn(model(input), target)`; its weights are named `model.*`.
 
@@ -70,11 +76,12 @@ class Supervised(Task):
             self.static = type(self).static or (known_loss and all(map(_is_static, model.modules())))
 
     def _option(self, name: str, default: Any = None) -> Any:
-        if isinstance(self.loss_fn, functools.partial):
-            return self.loss_fn.keywords.get(name, default)
-        return getattr(self.loss_fn, name, default)
+        loss_fn = self.loss_fn
+        if isinstance(loss_fn, functools.partial):
+            return loss_fn.keywords.get(name, default)
+        return getattr(loss_fn, name, default)
 
-    def _labelled(self, target: Tensor) -> Tensor:
+    def _labelled(self, target: Any) -> Any:
         return target != self._option("ignore_index", -100)
 
     @staticmethod
@@ -101,8 +108,9 @@ class Supervised(Task):
             if target.is_floating_point():
                 values["accuracy"] = (guess == target.argmax(1)).float().mean()
             else:
-                labelled = self._labelled(target)
-                values["accuracy"] = ((guess == target) & labelled).sum() / labelled.sum()
+                labelled = self._labelled(labels := _quick(target))
+                right = (_quick(guess) == labels) & labelled
+                values["accuracy"] = torch.as_tensor(right.sum() / (labelled.sum() + 1e-30))
         for name, metric in self.metrics.items():
             values[name] = metric(output, target)
         return values
@@ -115,10 +123,10 @@ class Supervised(Task):
             return {} if self._option("reduction") == "batchmean" else {"loss": target.numel()}
         if target.is_floating_point():
             return dict.fromkeys(("loss", "accuracy"), target.numel() // target.shape[min(1, target.ndim - 1)])
-        labelled = self._labelled(target)
-        count = labelled.sum()
+        count = self._labelled(_quick(target)).sum()
         weight = self._option("weight")
         if weight is None:
             return {"loss": count, "accuracy": count}
+        labelled = self._labelled(target)
         weights = weight[(target * labelled).long().to(weight.device)] * labelled.to(weight.device)
         return {"loss": weights.sum(), "accuracy": count}

@@ -1,11 +1,12 @@
 import functools
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 import treadle
 from treadle.engine.step import Stepper
@@ -81,6 +82,21 @@ def test_coupled_and_noisy_tasks_may_be_cut(capsys):
     assert treadle.fit(Drawing(), sentences(), collate=pad, batch_size=4, micro_batch=2).finished
     assert treadle.fit(classifier(), points(), batch_size=8, micro_batch=4).finished
     assert "examples interact" in capsys.readouterr().err
+
+
+def test_noise_in_collation_or_from_a_private_generator_is_not_taken_for_a_fault():
+    def masking(examples):
+        x, y = default_collate(examples)
+        return x * torch.rand_like(x), y
+
+    def private(examples, generator=np.random.default_rng()):  # noqa: B008
+        x, y = default_collate(examples)
+        return x * generator.random(), y
+
+    for collate in (masking, private):
+        for steps in (2, 4):
+            settings = {"run_dir": collate.__name__, "micro_batch": 4, "steps": steps}
+            assert treadle.fit(classifier(norm=False), points(), collate=collate, **settings).step == steps
 
 
 def test_a_step_without_any_label_changes_nothing_and_is_no_fault():

@@ -1,5 +1,6 @@
 """How a step's examples are shared among ranks and cut into passes."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,14 @@ def _even(start: int, size: int, parts: int, index: int) -> tuple[int, int]:
     return start + index * each + min(index, spare), each + (index < spare)
 
 
+@functools.lru_cache(64)
+def _stretches(examples: int, limit: int, rank: int, ranks: int) -> tuple[Ids, ...]:
+    start, size = _even(0, examples, ranks, rank)
+    parts = -(-size // limit)
+    stretches = (_even(start, size, parts, index) for index in range(parts))
+    return tuple(np.arange(first, first + count) for first, count in stretches)
+
+
 @dataclass(frozen=True)
 class Cut:
     limit: int
@@ -22,10 +31,7 @@ class Cut:
 
     def passes(self, ids: Ids) -> list[Ids]:
         """This rank's passes, as positions in `ids`. There are none if its share is empty."""
-        start, size = _even(0, len(ids), self.ranks, self.rank)
-        parts = -(-size // self.limit)
-        stretches = (_even(start, size, parts, index) for index in range(parts))
-        return [np.arange(first, first + count) for first, count in stretches]
+        return list(_stretches(len(ids), self.limit, self.rank, self.ranks))
 
     def most_passes(self, ids: Ids) -> int:
         """The number of passes on the rank that has most."""

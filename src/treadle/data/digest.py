@@ -63,7 +63,7 @@ def _leaves(value: Any) -> Iterator[Tensor | str]:
         yield type(value).__name__
 
 
-def _summary(examples: Any) -> tuple[str, list[float]]:
+def summary(examples: Any) -> tuple[str, list[float]]:
     """A hash of all but the floating-point values, and two moments of each run of those."""
     digest, moments = xxhash.xxh3_128(), []
     for leaf in _leaves(examples):
@@ -82,8 +82,8 @@ def _summary(examples: Any) -> tuple[str, list[float]]:
 def describe(examples: Examples) -> dict[str, Any]:
     """The length, a few seeded examples, the dataset's own `fingerprint` and, for tensors, their hash."""
     ids = sample(len(examples), _EXAMPLES, "identity")
-    structure, moments = _summary(examples.read(ids, ids))
-    repeatable = (structure, moments) == _summary(examples.read(ids, ids))
+    structure, moments = summary(examples.read(ids, ids))
+    repeatable = (structure, moments) == summary(examples.read(ids, ids))
     whole = None
     if isinstance(examples, TensorExamples):
         digest = xxhash.xxh3_128(b"" if examples.rows is None else examples.rows.tobytes())

@@ -79,6 +79,15 @@ class Examples:
                 raise ExampleError(f"Example {index} of {self.name} cannot be read: {brief(error)}") from error
         return examples
 
+    def collating_draws(self, ids: Ids) -> bool:
+        """Whether `collate` draws random numbers, as masking and mixup do."""
+        if self._collate is None:
+            return False
+        examples = self.read(ids, ids)
+        with watched(self._seed) as used:
+            self._collate(examples)
+        return bool(used)
+
     def batch(self, ids: Ids, places: Ids) -> Any:
         examples = self.read(ids, places)
         if self._collate is not None:
@@ -109,7 +118,8 @@ class TensorExamples(Examples):
 
     def batch(self, ids: Ids, places: Ids) -> Any:
         index = torch.from_numpy(ids if self.rows is None else self.rows[ids])
-        index = index.to(self.tensors[0].device, non_blocking=self.tensors[0].is_cuda)
+        if not self.tensors[0].is_cpu:
+            index = index.to(self.tensors[0].device, non_blocking=self.tensors[0].is_cuda)
         return [tensor.index_select(0, index) for tensor in self.tensors]
 
 

@@ -63,8 +63,10 @@ class GraphStepper(Stepper):
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
                 outcome = super().run(step, [fixed], fixed.counts, nullcontext, seeds=False)
                 values = outcome.measured[0][0]
-                scalars = (outcome.skipped, outcome.norm, *values.values())
-                self._outputs = torch.stack([(self._zero + scalar).double() for scalar in scalars])
+                scalars: Any = (outcome.skipped, outcome.norm, *values.values())
+                self._outputs = torch.stack(
+                    [(self._zero + scalar).double() for scalar in scalars if scalar is not None]
+                )
         except Exception as error:
             torch.cuda.set_stream(main)
             log.warning("Not using a CUDA graph: capturing the step raised %s.", brief(error))

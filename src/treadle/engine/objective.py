@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,7 +66,7 @@ def _scalar(value: Any, what: str) -> Scalar:
         if value.numel() == 1:
             return value.reshape(())
         raise InputError(f"{what} has shape {tuple(value.shape)}, but must be a scalar. Reduce it, as with .mean().")
-    if isinstance(value, Real):
+    if isinstance(value, (float, int, np.number, Real)):
         return float(value)
     raise InputError(f"{what} is a {type(value).__name__}, but must be a scalar tensor or a number.")
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from treadle.data.digest import summary
 from treadle.data.examples import Examples
 from treadle.data.order import Ids, order_of
 from treadle.engine.buffers import buffers_kept
@@ -59,7 +60,7 @@ class Probe:
     training: bool = False
     """True for a task that gives its loss only in training mode."""
     noisy: bool = False
-    """Whether the task draws random numbers even with dropout off."""
+    """Whether the task or its collation draws random numbers even with dropout off."""
 
     def __post_init__(self) -> None:
         self._batches: dict[bytes, Any] = {}
@@ -132,6 +133,9 @@ class Probe:
 
     def measure(self) -> Work:
         """Check what the task returns, and count its work. Call this first."""
+        ids = self.ids[: self.size]
+        self._repeatable = summary(self.examples.batch(ids, ids)) == summary(self.examples.batch(ids, ids))
+        self.noisy = not self._repeatable or self.examples.collating_draws(ids)
         try:
             return self.within_memory(self._measure)
         except Exception as error:
@@ -167,7 +171,9 @@ class Probe:
         return Work(flops / len(ids), activations / len(ids))
 
     def reading(self, ids: list[int] | None = None) -> dict[str, Any]:
-        """The losses of the current weights, as JSON data to store with them."""
+        """The losses of the current weights, as JSON data to store with them; empty if no rerun could match."""
+        if not self._repeatable:
+            return {}
         chosen = self.ids[: self.size] if ids is None else np.array(ids)
         with self.traceless():
             values = self._values(chosen)
@@ -178,7 +184,7 @@ class Probe:
 
     def disagreement(self, stored: Mapping[str, Any], same_arithmetic: bool) -> str | None:
         """How the losses differ from a stored reading, beyond what rounding explains."""
-        if not stored or (stored["noisy"] and stored["device"] != self.device.type):
+        if not stored or not self._repeatable or (stored["noisy"] and stored["device"] != self.device.type):
             return None
         try:
             now, before = self.reading(stored["ids"])["losses"], stored["losses"]

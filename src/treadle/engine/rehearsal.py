@@ -97,15 +97,19 @@ class Rehearsal:
     def cut_error(self, limit: int) -> float | None:
         """How far a cut gradient is from the whole one, if that is more than rounding and can be judged."""
         probe = self.probe
+        coarse = torch.get_float32_matmul_precision() != "highest"
+        rounding = 0.05 if coarse or any(p.dtype.itemsize < 4 for p in probe.task.parameters()) else 2e-3
+
+        def in_passes_of(size: int) -> Trial:
+            return self.trial([probe.ids[start : start + size] for start in range(0, len(probe.ids), size)], "fp32")
+
         size = max(2, min(limit, probe.size))
         try:
-            whole = self.trial([probe.ids[start : start + size] for start in range(0, len(probe.ids), size)], "fp32")
-            cut = self.trial([probe.ids[start : start + 1] for start in range(len(probe.ids))], "fp32")
+            whole, cut = in_passes_of(size), in_passes_of(1)
         except Exception:  # Some tasks cannot take a single example, and the run may never give them one.
             whole = cut = Trial(0, {})
         error = self.distance(whole, cut, with_loss=False)
-        coarse = (
-            any(g.dtype.itemsize < 4 for g in whole.gradients.values())
-            or torch.get_float32_matmul_precision() != "highest"
-        )
-        return error if error > (0.05 if coarse else 2e-3) and not probe.noisy else None
+        if error <= rounding or any(self._world.gather(probe.noisy)):
+            return None
+        probe.noisy = self.distance(whole, in_passes_of(size)) > rounding  # From a generator of the task's own.
+        return None if probe.noisy else error

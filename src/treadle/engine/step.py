@@ -16,7 +16,7 @@ from treadle.engine.tally import Measured
 from treadle.optim.ema import MovingAverage
 from treadle.optim.optimizer import Optimizer
 from treadle.optim.scaler import LossScale
-from treadle.parallel.strategy import Losses, Solo
+from treadle.parallel.strategy import Losses, Solo, local_norm
 from treadle.seeds import GENERATORS, derive, seed_globals
 from treadle.task import Task
 from treadle.world import local
@@ -28,7 +28,8 @@ class Outcome(NamedTuple):
     measured: list[Measured]
     skipped: Scalar
     """1 if the loss or the gradient was not finite, and so nothing changed."""
-    norm: Scalar
+    norm: Scalar | None
+    """None if the step did not need it; `Stepper.norm` then gives it until the next step."""
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Stepper:
         self._frozen_buffers = Buffers(self.task, self.frozen.__contains__)
         self._frozen_buffers.mark()
         self._generators = ("torch",) if self.task.static else GENERATORS
-        self._zero = torch.zeros((), device=self.device)
+        self._zero, self._one = (torch.full((), value, dtype=torch.float32, device=self.device) for value in (0, 1))
         self._weights = [torch.zeros((), device=self.device) for _ in self.averages]
         self._has_hook = self.task.overrides("after_step")
 
@@ -111,18 +112,36 @@ class Stepper:
         with torch.no_grad():
             return Outcome(measured, *self._update(step, sum(losses[1:], losses[0]) if losses else self._zero))
 
-    def _update(self, step: int, loss: Tensor) -> tuple[Scalar, Scalar]:
-        gradients = [parameter.grad for parameter in self.optimizer.parameters if parameter.grad is not None]
+    def _update(self, step: int, loss: Tensor) -> tuple[Scalar, Scalar | None]:
+        gradients = self._gradients()
+        if self._checks_only and gradients:
+            found = self._zero.clone()
+            torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, self._one)
+            return self._apply(step, float(found.tolist() or not math.isfinite(loss.tolist()))), None  # type: ignore[arg-type]
         norm, loss = self.strategy.norm(gradients, loss)
         norm = self._rescale(gradients, norm)
+        skipped = (~(norm + loss).isfinite()).float()
+        return self._apply(step, skipped if self.on_device else float(skipped)), norm
+
+    @property
+    def _checks_only(self) -> bool:
+        """On a CPU, looking for non-finite values takes half as long as a norm that nothing needs."""
+        plain = self.clip_norm is None and self.scaler is None and self.ranks == 1
+        return plain and self.optimizer.fused and not self.on_device
+
+    def _gradients(self) -> list[Tensor]:
+        return [gradient for parameter in self.optimizer.parameters if (gradient := parameter.grad) is not None]
+
+    def norm(self) -> Tensor:
+        """Of the last step's gradient."""
+        return local_norm(self._gradients(), self._zero)
+
+    def _apply(self, step: int, skipped: Scalar) -> Scalar:
         self._frozen_buffers.restore()
-        skipped: Scalar
-        if self.on_device:
-            failed = ~(norm + loss).isfinite()
-            skipped = failed.float()
+        if isinstance(skipped, Tensor):
             self.optimizer.step(skipped)
-            self._buffers.restore_if(failed)
-        elif skipped := float(not math.isfinite(norm.tolist() + loss.tolist())):  # type: ignore[arg-type]
+            self._buffers.restore_if(skipped > 0)
+        elif skipped:
             self._buffers.restore()
         else:
             self.optimizer.step()
@@ -135,7 +154,7 @@ class Stepper:
                 average.update(average.weight(step + 1))
         if self.scaler is not None:
             self.scaler.update(self._zero + skipped)
-        return skipped, norm
+        return skipped
 
     def _rescale(self, gradients: list[Tensor], norm: Tensor) -> Tensor:
         """Undo the loss scale and clip, in one pass over the gradients. Returns the unscaled norm."""

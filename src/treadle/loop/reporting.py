@@ -33,6 +33,8 @@ class Reporter:
     memory_used: Callable[[], int]
     labels: Mapping[str, Any]
     """Added to each row, such as the stage."""
+    norm: Callable[[], Any]
+    """Gives the last step's gradient norm, if its outcome has none."""
 
     def __post_init__(self) -> None:
         self._pending: list[tuple[int, Draw, Outcome]] = []
@@ -60,16 +62,16 @@ class Reporter:
         if not pending:
             return
         own = tally.tallies([outcome.measured for _, _, outcome in pending], self.sums_losses)
-        verdicts = iter(to_floats([x for _, _, outcome in pending for x in (outcome.skipped, outcome.norm)]))
-        for (step, draw, _), sums in zip(pending, tally.over_ranks(own, self.world), strict=True):
-            skipped, norm = next(verdicts), next(verdicts)
+        norm = pending[-1][2].norm
+        norm = self.norm() if norm is None else norm
+        *verdicts, self.progress.norm = to_floats([*(outcome.skipped for _, _, outcome in pending), norm])
+        for (step, draw, _), sums, skipped in zip(pending, tally.over_ranks(own, self.world), verdicts, strict=True):
             if skipped:
                 row = self.health.skipped(step, draw, tally.means(sums))
                 self.outputs.event(row)
                 self.health.check_streak(row, draw, step == self.total)
                 continue
             self.health.applied(step, draw, tally.means(sums).get("loss"))
-            self.progress.norm = norm
             tally.add(self.progress.since_log, sums)
             tally.add(self.progress.since_line, sums)
 

@@ -40,8 +40,9 @@ class Fused:
         self.param_groups = [DEFAULTS[name] | group for group in groups]
         self.state: dict[Tensor, dict[str, Tensor]] = {}
         self._present: list[bool] | None = None
-        self._calls: list[tuple[dict[str, Any], list[Tensor], list[Tensor], dict[str, list[Tensor]]]] = []
+        self._calls: list[tuple[dict[str, Any], list[Tensor], list[Tensor], dict[str, Any]]] = []
         self._parameters = [parameter for group in groups for parameter in group["params"]]
+        self._one = torch.ones((), dtype=torch.float32, device=self._parameters[0].device)
 
     def load_state(self, state: dict[Tensor, dict[str, Tensor]]) -> None:
         self.state = {p: {key: value.to(p.device) for key, value in entry.items()} for p, entry in state.items()}
@@ -62,11 +63,16 @@ class Fused:
                 for parameter in parameters:
                     state = self.state.setdefault(parameter, {})
                     for slot in (slot for slot in slots if slot not in state):
-                        counter = torch.zeros((), dtype=torch.float32, device=parameter.device)
-                        state[slot] = counter if slot == "step" else torch.zeros_like(parameter)
-                columns = {slot: [local(self.state[p][slot]) for p in parameters] for slot in slots}
-                if parameters:
-                    self._calls.append((group, parameters, [local(p) for p in parameters], columns))
+                        state[slot] = self._one * 0 if slot == "step" else torch.zeros_like(parameter)
+                if not parameters:
+                    continue
+                columns: dict[str, Any] = {slot: [local(self.state[p][slot]) for p in parameters] for slot in slots}
+                if "step" in columns:  # As views of one tensor, the counters advance in one operation.
+                    columns["steps"] = torch.stack(columns["step"])
+                    columns["step"] = list(columns["steps"].unbind())
+                    for parameter, counter in zip(parameters, columns["step"], strict=True):
+                        self.state[parameter]["step"] = counter
+                self._calls.append((group, parameters, [local(p) for p in parameters], columns))
 
     def step(self, skip: Tensor | None = None) -> None:
         """Update, without gradients enabled. A `skip` of 1.0 on the device makes this change nothing."""
@@ -90,11 +96,10 @@ class Fused:
                     weights, gradients, state.get("momentum_buffer", []), dampening=0, **options, **shared
                 )
                 continue
-            counters = state["step"]
-            torch._foreach_add_(counters, 1)
+            state["steps"].add_(self._one)
             kernel: Any = torch._fused_adamw_ if self.name == "adamw" else torch._fused_adam_
             moments = state["exp_avg"], state["exp_avg_sq"], state.get("max_exp_avg_sq", [])
             options = {"beta1": group["betas"][0], "beta2": group["betas"][1], "eps": group["eps"]}
-            kernel(weights, gradients, *moments, counters, amsgrad=group["amsgrad"], **options, **shared)
+            kernel(weights, gradients, *moments, state["step"], amsgrad=group["amsgrad"], **options, **shared)
             if skip is not None:
-                torch._foreach_sub_(counters, [skip] * len(counters))
+                state["steps"].sub_(skip)

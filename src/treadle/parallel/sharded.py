@@ -53,8 +53,8 @@ class Sharded(Solo):
             fully_shard(unit, mesh=mesh, ignored_params={p for p in unit.parameters() if p.ndim == 0})
             for parameter in (parameter for parameter in whole if parameter.ndim):
                 parameter.data = parameter.new_empty(0)
-        if hasattr(self._task, "set_reduce_scatter_unused_params"):  # From torch 2.13.
-            self._task.set_reduce_scatter_unused_params(True)
+        if reduce_unused := getattr(task, "set_reduce_scatter_unused_params", None):  # Newer than torch 2.11.
+            reduce_unused(True)
         self._scalars = [p for p in task.parameters() if p.ndim == 0 and p.requires_grad]  # Cannot be sharded.
 
     def backward(self, forward: Callable[[], Losses], last: bool) -> None:

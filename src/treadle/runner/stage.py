@@ -192,6 +192,7 @@ class Stage:
         return Reporter(
             *(self.progress, context.outputs, health, context.world, self.task.sums_losses),
             *(len(self.inputs.train), self.total, context.hardware.memory_used, labels),
+            norm=lambda: self._loop.stepper.norm(),
         )
 
     def _make_saver(self) -> Saver:

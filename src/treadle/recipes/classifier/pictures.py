@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils.data import TensorDataset
 
 import treadle
@@ -55,7 +56,8 @@ def image_job(settings: ClassifierSettings, path: Path, assets: dict[str, Any] |
     assets = assets or _fit(pixels, target.with_statistics(y))
     assets = assets | {"model": model_shape(settings, assets["model"])}
     train = _dataset(pixels, y)
-    train.fingerprint = treadle.fingerprint(*sources)  # type: ignore[attr-defined]
+    labelling = xxhash.xxh3_64_hexdigest(repr(target.classes).encode() + y.tobytes())  # Folders name the classes.
+    train.fingerprint = treadle.fingerprint(*sources) + labelling  # type: ignore[attr-defined]
     _, colours, height, width = pixels.shape
     notes.insert(0, f"{'Grey' if colours == 1 else 'Colour'} images of {width}x{height}: {target.describe()}.")
     defaults = presets.image_training(len(train))
@@ -82,7 +84,7 @@ def _read(
             f"{path} holds {', '.join(text.values)}, which are parts of a data set and not classes. "
             "Give those folders as data.train and data.val."
         )
-    return images.read_files(files, shape or _common_shape(images.measure(files), side)), text, [path]
+    return images.read_files(files, shape or _common_shape(images.measure(files), side)), text, files
 
 
 def _as_text(labels: Any) -> Text:
