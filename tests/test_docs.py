@@ -1,0 +1,57 @@
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+import treadle
+from treadle.config.validate import merge, stages_of, validate
+
+from kit import TESTS
+
+ROOT = TESTS.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", ["README", "docs/tasks", "docs/large-data", "docs/from-lightning", "docs/from-a-loop", "docs/from-funasr"]
+)
+def test_the_example_trains(page, monkeypatch, tmp_path):
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
+    Path("example.py").write_text(blocks(f"{page}.md", "python")[0])
+    runpy.run_path("example.py")
+    assert list(Path("runs").glob("*/model.safetensors"))
+
+
+def test_the_yaml_job_trains_and_evaluates():
+    for name, language in (("job.yaml", "yaml"), ("project.py", "python")):
+        Path(name).write_text(blocks("docs/command-line.md", language)[0])
+    _, _, job, *overrides = shlex.split(blocks("docs/command-line.md", "sh")[0].splitlines()[0])
+    result = treadle.train(job, overrides)
+    assert treadle.Run(result.run_dir).evaluate()["val/loss"] == result.metrics["val/loss"]
+
+
+@pytest.mark.parametrize("page", ["settings", "selection", "command-line"])
+def test_yaml_snippets_are_valid_settings(page):
+    from omegaconf import OmegaConf
+
+    for text in blocks(f"docs/{page}.md", "yaml"):
+        assert stages_of(validate(treadle.Settings, merge({}, OmegaConf.to_container(OmegaConf.create(text)))))
+
+
+def test_the_settings_reference_is_the_schemas():
+    script = runpy.run_path(str(ROOT / "scripts" / "settings_reference.py"))
+    assert script["page"]() == script["PAGE"].read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower()
