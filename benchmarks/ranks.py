@@ -23,6 +23,7 @@ def speed(name: str) -> Figures:
     trainer, *options = name.split(", ")
     work = Work(mlp(), generated_rows(), 256, 2, "fused" in options)
     preload(trainer)
+    preload("plain")  # DDP imports the compiler.
     began = time.perf_counter()
     TRAINERS[trainer](work, **({"precision": "fp32"} if trainer == "Treadle" else {}))
     return {"seconds": time.perf_counter() - began}

@@ -71,9 +71,17 @@ class Supervised(Task):
             for kinds in (_CLASSES, _ELEMENTS)
         )
         self.sums_losses = self._option("reduction") == "sum"
-        if type(self).forward is Supervised.forward and not self.metrics:
-            known_loss = self._classifies or self._elementwise
-            self.static = type(self).static or (known_loss and all(map(_is_static, model.modules())))
+
+    @property
+    def static(self) -> bool:
+        """Unless it was set: whether all of the task is torch's own layers and losses, with nothing to change them."""
+        known = (self._classifies or self._elementwise) and not self.metrics
+        unchanged = type(self).forward is Supervised.forward and not self.overrides("after_step")
+        return vars(self).get("static", known and unchanged and all(map(_is_static, self.model.modules())))
+
+    @static.setter
+    def static(self, value: bool) -> None:
+        vars(self)["static"] = value
 
     def _option(self, name: str, default: Any = None) -> Any:
         loss_fn = self.loss_fn

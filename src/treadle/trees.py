@@ -14,27 +14,27 @@ from torch.nn.utils.rnn import PackedSequence
 from treadle.errors import InputError
 
 
-def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
-    """A copy of `tree` with each tensor changed. Containers keep their types; other objects stay."""
+def map_tensors(change: Callable[[Tensor], Any], tree: Any, rest: Callable[[Any], Any] | None = None) -> Any:
+    """A copy of `tree` with each tensor changed. Containers keep their types; other objects go through `rest`."""
     if isinstance(tree, Tensor):
         return change(tree)
     if isinstance(tree, PackedSequence):  # Its batch sizes must stay on the host.
         data, sizes, *order = tree
         return PackedSequence(change(data), sizes, *map_tensors(change, order))
     if isinstance(tree, (list, tuple)):
-        items = [map_tensors(change, item) for item in tree]
+        items = [map_tensors(change, item, rest) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, Mapping):
         mapping = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
         for key, item in tree.items():
-            mapping[key] = map_tensors(change, item)
+            mapping[key] = map_tensors(change, item, rest)
         return mapping
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         record = copy.copy(tree)
         for field in dataclasses.fields(tree):
-            object.__setattr__(record, field.name, map_tensors(change, getattr(tree, field.name)))
+            object.__setattr__(record, field.name, map_tensors(change, getattr(tree, field.name), rest))
         return record
-    return tree
+    return tree if rest is None else rest(tree)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -51,10 +51,12 @@ def tensors_in(tree: Any) -> list[Tensor]:
 def to_device(tree: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return tree
-    if not isinstance(tree, Tensor) and not isinstance(tree, Mapping) and hasattr(tree, "to"):
-        return tree.to(device)
-    # Only CUDA keeps the source of an asynchronous copy alive.
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), tree)
+    return map_tensors(
+        # Only CUDA keeps the source of an asynchronous copy alive.
+        lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"),
+        tree,
+        lambda other: other.to(device) if callable(getattr(other, "to", None)) else other,
+    )
 
 
 def to_floats(values: list[Tensor | float]) -> list[float]:

@@ -97,6 +97,36 @@ def equalities(devices):
     Path(f"listening-{rank()}").write_text(" ".join(c.laddr.ip for c in psutil.Process().net_connections("tcp")))
 
 
+class Experts(kit.Recorder):
+    """Each example picks a head, and blocks are dropped at random."""
+
+    def __init__(self, drop=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3)).double()
+        self.heads, self.drop = nn.ModuleDict({name: nn.Linear(4, 4).double() for name in "01"}), drop
+
+    def forward(self, batch):
+        x = self.weight * batch[:, None].expand(-1, 4)
+        for block in self.blocks:
+            x = x if self.training and torch.rand([]) < self.drop else block(x)
+        return torch.stack(
+            [self.heads[str(int(i) % 2)](row).square().mean() for i, row in zip(batch, x, strict=True)]
+        ).mean()
+
+
+EXPERTS = {"batch_size": 2, "steps": 6, "optimizer": kit.SGD}
+
+
+def experts(devices):
+    from torch.distributed.fsdp import FSDPModule
+
+    treadle.fit(Experts(0.5), range(8), run_dir="dropping", devices=devices, strategy="fsdp", **EXPERTS)
+    treadle.fit(Experts(), range(8), run_dir="new", devices=devices, strategy="fsdp", **EXPERTS)
+    FSDPModule.set_reduce_scatter_unused_params = None  # As in torch 2.11.
+    treadle.fit(Experts(), range(8), run_dir="old", devices=devices, strategy="fsdp", **EXPERTS)
+
+
 def elastic(devices, strategy, step):
     treadle.fit(
         kit.Tagger(),

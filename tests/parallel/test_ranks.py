@@ -71,6 +71,14 @@ def test_a_run_moves_between_ranks_and_strategies():
     assert_alike("still", "moved")
 
 
+def test_sharded_ranks_may_use_different_weights_and_drop_layers():
+    python(SCRIPT, 2, "experts")
+    treadle.fit(task := scenarios.Experts(), range(8), **scenarios.EXPERTS)
+    for folder in ("new", "old"):
+        assert_close(treadle.load_weights(folder), task.state_dict())
+    assert saved_steps("dropping") == [6]
+
+
 def assert_equals_one_rank():
     scenarios.troubled("alone", None)
     assert saved_steps("run")[-1] == 8

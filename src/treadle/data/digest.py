@@ -79,17 +79,29 @@ def summary(examples: Any) -> tuple[str, list[float]]:
     return digest.hexdigest(), moments
 
 
+def _tensors(examples: TensorExamples) -> dict[str, Any]:
+    """Hashes of the whole numbers and of the floats, and moments of the floats to compare across hardware."""
+    integers, floats = xxhash.xxh3_128(b"" if examples.rows is None else examples.rows.tobytes()), xxhash.xxh3_128()
+    moments = []
+    for tensor in (tensor[:: 1 + tensor.nbytes // _TENSOR_BYTES] for tensor in examples.tensors):
+        (floats if tensor.is_floating_point() else integers).update(raw_bytes(tensor))
+        for block in tensor.chunk(16) if tensor.is_floating_point() else ():
+            values = block.float()
+            moments += torch.stack([values.nansum(), values.abs().nansum()]).nan_to_num(0, 0, 0).tolist()
+    return {"integers": integers.hexdigest(), "floats": floats.hexdigest(), "moments": moments}
+
+
+def _near(before: list[float], now: list[float], tolerance: float) -> bool:
+    old, new = np.reshape(before, (-1, 2)), np.reshape(now, (-1, 2))
+    return old.shape == new.shape and bool((abs(old - new) <= tolerance * old[:, 1:]).all())
+
+
 def describe(examples: Examples) -> dict[str, Any]:
     """The length, a few seeded examples, the dataset's own `fingerprint` and, for tensors, their hash."""
     ids = sample(len(examples), _EXAMPLES, "identity")
     structure, moments = summary(examples.read(ids, ids))
     repeatable = (structure, moments) == summary(examples.read(ids, ids))
-    whole = None
-    if isinstance(examples, TensorExamples):
-        digest = xxhash.xxh3_128(b"" if examples.rows is None else examples.rows.tobytes())
-        for tensor in examples.tensors:
-            digest.update(raw_bytes(tensor[:: 1 + tensor.nbytes // _TENSOR_BYTES]))
-        whole = digest.hexdigest()
+    whole = _tensors(examples) if isinstance(examples, TensorExamples) else None
     own = getattr(examples.dataset, "fingerprint", None)
     return {
         "length": len(examples),
@@ -106,12 +118,9 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any], same_hardware: bo
         return f"{before['length']} examples -> {now['length']}"
     if before["fingerprint"] != now["fingerprint"]:
         return "its files have other contents"
-    if same_hardware and before["tensors"] and now["tensors"] and before["tensors"] != now["tensors"]:
-        return "its tensors hold other values"
-    if before["structure"] is None and now["structure"] is None:
-        return None
-    if before["structure"] == now["structure"]:
-        old, new = (np.reshape(description["moments"], (-1, 2)) for description in (before, now))
-        if (abs(old - new) <= (1e-6 if same_hardware else 1e-4) * old[:, 1:]).all():
-            return None
-    return "its examples have other values"
+    if (old := before["tensors"]) and (new := now["tensors"]):
+        alike = old["floats"] == new["floats"] or (not same_hardware and _near(old["moments"], new["moments"], 1e-5))
+        return None if alike and old["integers"] == new["integers"] else "its tensors hold other values"
+    tolerance = 1e-6 if same_hardware else 1e-4
+    alike = before["structure"] == now["structure"] and _near(before["moments"] or [], now["moments"] or [], tolerance)
+    return None if alike else "its examples have other values"

@@ -21,7 +21,7 @@ import torch.multiprocessing  # Makes pipes pass tensors through shared memory.
 from treadle.data.examples import Examples
 from treadle.data.order import Ids
 from treadle.errors import ExampleError, InputError, brief
-from treadle.processes import STOP_SIGNALS, die_with
+from treadle.processes import STOP_SIGNALS, die_with, own_file_offsets
 
 T = TypeVar("T")
 Request = list[tuple[Ids, Ids]]
@@ -32,6 +32,7 @@ def _serve(examples: Examples, requests: Any, results: Connection, reading: Any,
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     die_with(parent)
+    own_file_offsets()
     torch.set_num_threads(1)
     examples.on_read = lambda index: setattr(reading, "value", index)
     while True:

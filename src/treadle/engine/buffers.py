@@ -16,7 +16,7 @@ class Buffers:
         self._slots = [  # By slot, since a forward pass may put another tensor in a buffer's place.
             (owner._buffers, key)
             for prefix, owner in module.named_modules()
-            for key in owner._buffers
+            for key, _ in owner._buffers.items()  # TorchScript's table cannot be iterated.
             if key not in owner._non_persistent_buffers_set and chosen(names.plain(f"{prefix}.{key}".lstrip(".")))
         ]
         self._marked: list[Tensor | None] = []

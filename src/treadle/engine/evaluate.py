@@ -29,6 +29,11 @@ Fetch = Callable[[Iterator[Loaded]], Loaded]
 Records = list[tuple[int, dict[str, Any]]]
 
 
+def _for_numpy(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu()
+    return tensor.float() if tensor.is_floating_point() and tensor.dtype.itemsize < 4 else tensor
+
+
 def _joined(records: Records) -> dict[str, Any]:
     columns: dict[str, list[Any]] = {}
     for _, record in sorted(records, key=lambda item: item[0]):
@@ -113,7 +118,7 @@ class Evaluator:
             elif isinstance(value, Real):
                 means[name] = float(value)
             elif self.task.overrides("summarize"):
-                record[name] = map_tensors(lambda tensor: tensor.detach().cpu(), value)
+                record[name] = map_tensors(_for_numpy, value)
             else:
                 raise InputError(f"evaluate()'s '{name}' is not a scalar. Reduce it, or define summarize() to use it.")
         return (means, counts), record

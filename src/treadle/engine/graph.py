@@ -1,8 +1,9 @@
 """The whole step as one CUDA graph: forward, backward, clipping, optimizer and averages."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import nullcontext
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -43,16 +44,31 @@ class GraphStepper(Stepper):
             main = torch.cuda.current_stream(self.device)
             self._stream.wait_stream(main)
             try:
-                with torch.cuda.stream(self._stream):
+                with torch.cuda.stream(self._stream), self._watch() if self._eager_steps == 0 else nullcontext():
                     return super().run(step, passes, totals, guard)
             finally:
                 main.wait_stream(self._stream)
         torch._foreach_copy_(self._inputs, tensors_in((each.batch, each.counts.named)))
-        self.seed_pass(step, each.key)
+        self.seed_pass(step, each.key, 0)
         self.whole = False
         self._graph.replay()
         skipped, norm, *values = self._outputs.clone().unbind()
         return Outcome([(dict(zip(self._names, values, strict=True)), each.counts)], skipped, norm)
+
+    @contextmanager
+    def _watch(self) -> Iterator[None]:
+        """Give up if the last warm-up step waits for the device: a failed capture can leave CUDA unusable."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
+            log.warning("Not using a CUDA graph: the step reads a value back from the device.")
+            self._eager_steps = float("inf")
 
     def _capture(self, step: int, each: Pass) -> None:
         batch, named = map_tensors(Tensor.clone, (each.batch, each.counts.named))

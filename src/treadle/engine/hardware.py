@@ -3,7 +3,7 @@
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -115,11 +115,17 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 def switches(matmul: str, cudnn: dict[str, bool], deterministic: bool) -> Iterator[None]:
     """Set torch's global switches for the length of the block."""
     with ExitStack() as stack:
-        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        # Torch has two sets of TF32 switches, and refuses to read the older once the newer was used alone.
+        backends: Any = torch.backends
+        for backend in (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision(matmul)
         for name, value in {**cudnn, "allow_tf32": matmul != "highest"}.items():
-            stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
-            setattr(torch.backends.cudnn, name, value)
+            with suppress(RuntimeError):
+                stack.callback(setattr, backends.cudnn, name, getattr(backends.cudnn, name))
+            setattr(backends.cudnn, name, value)
         if deterministic and not torch.are_deterministic_algorithms_enabled():
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             stack.callback(torch.use_deterministic_algorithms, False)

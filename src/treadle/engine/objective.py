@@ -10,6 +10,7 @@ from torch import Tensor
 
 from treadle.errors import InputError, suggest
 from treadle.parallel.strategy import Losses
+from treadle.supervised import Supervised
 from treadle.task import Task
 
 Scalar = Tensor | float
@@ -39,6 +40,12 @@ class Pass(NamedTuple):
     """Tells this pass from the others of its step, to seed it."""
 
 
+def counts_on_device(task: Task) -> bool:
+    """Whether a count may stay on an accelerator. A term whose count is 0 then cannot be left out of the
+    backward pass, which only torch's own losses survive."""
+    return type(task).counts is Supervised.counts
+
+
 def count(task: Task, batch: Any, examples: int) -> Counts:
     if not examples:
         return Counts(0, {})
@@ -46,7 +53,10 @@ def count(task: Task, batch: Any, examples: int) -> Counts:
     if not isinstance(named, Mapping):
         raise InputError(f"counts() returned a {type(named).__name__}. Return a dict, such as {{'loss': tokens}}.")
     counts: dict[str, Any] = {name: _scalar(value, f"counts()['{name}']") for name, value in named.items()}
-    return Counts(examples, {n: c.tolist() if getattr(c, "is_cpu", False) else c for n, c in counts.items()})
+    for name, value in counts.items():
+        if isinstance(value, Tensor) and (value.is_cpu or not counts_on_device(task)):
+            counts[name] = value.tolist()
+    return Counts(examples, counts)
 
 
 def add_counts(parts: Sequence[Counts]) -> Counts:

@@ -5,17 +5,20 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from treadle.data.examples import Examples, TensorExamples
 from treadle.engine import fastpaths
 from treadle.engine.hardware import Hardware
+from treadle.engine.objective import counts_on_device
 from treadle.engine.probe import Work
 from treadle.engine.rehearsal import Rehearsal
 from treadle.errors import InputError
 from treadle.processes import is_daemon, usable_cores
 from treadle.task import Task
+from treadle.trees import tensors_in
 from treadle.world import World, local
 
 log = logging.getLogger(__name__)
@@ -61,7 +64,11 @@ def choose_workers(wish: Any, examples: Examples, hardware: Hardware, world: Wor
         if wish not in ("auto", 0):
             log.info("Loading without workers: a daemon process cannot start any. The result is the same.")
         return 0
-    return automatic_workers(hardware.device, world.local_size) if wish == "auto" else int(wish)
+    if wish != "auto":
+        return int(wish)
+    workers, first = automatic_workers(hardware.device, world.local_size), np.zeros(1, np.int64)
+    # A forked process cannot use the GPU.
+    return workers if workers and all(t.is_cpu for t in tensors_in(examples.batch(first, first))) else 0
 
 
 def automatic_workers(device: torch.device, local_ranks: int) -> int:
@@ -71,9 +78,11 @@ def automatic_workers(device: torch.device, local_ranks: int) -> int:
     return max(0, min(8, usable_cores() // local_ranks - 1))
 
 
-def keeps_data_on_device(examples: Examples, hardware: Hardware, world: World) -> bool:
+def keeps_data_on_device(task: Task, examples: Examples, hardware: Hardware, world: World) -> bool:
     fits = isinstance(examples, TensorExamples) and examples.nbytes < hardware.memory / 8
-    return fits and hardware.device.type != "cpu" and world.size == 1  # Ranks add their counts on the host.
+    # Ranks add their counts on the host, and a task's own counts must be known there too.
+    needs_host = world.size > 1 or (task.overrides("counts") and not counts_on_device(task))
+    return fits and hardware.device.type != "cpu" and not needs_host
 
 
 def is_coupled(task: Task) -> bool:
@@ -114,6 +123,7 @@ class Planner:
             compile_ = False
         if compile_ and (wish.compile == "auto" or self.world.size > 1):
             compile_ = self._passes("compile", True)
+        self.rehearsal.forget()
         can_capture = self.hardware.device.type == "cuda" and self.world.size == 1 and limit == self.share
         static = self.task.static and not self.ragged and not compile_ if wish.cuda_graph == "auto" else wish.cuda_graph
         return Plan(precision, limit, channels_last, compile_, bool(can_capture and static))

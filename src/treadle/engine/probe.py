@@ -77,6 +77,12 @@ class Probe:
         shapes = ([t.shape for t in tensors_in(example)] for example in self.examples.read(self.ids, self.ids))
         return len({tuple(each) for each in shapes}) > 1
 
+    @property
+    def rounds_coarsely(self) -> bool:
+        """Whether TF32 or half-precision weights are in play."""
+        halves = any(parameter.dtype.itemsize < 4 for parameter in self.task.parameters())
+        return halves or torch.get_float32_matmul_precision() != "highest"
+
     @contextmanager
     def traceless(self, eager: bool = True) -> Iterator[None]:
         """Dropout is off and the generators are seeded; afterwards the task is as it was."""
@@ -90,9 +96,10 @@ class Probe:
             stack.enter_context(buffers_kept(self.task))
             if eager and "torch._dynamo" in sys.modules:  # Parts that the user compiled would compile again.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            self.task.train(self.training)
             for part in self.task.modules():
-                if isinstance(part, nn.RNNBase) and not self.strategy.lockstep:
+                part.training = part.training and self.training  # Not by `eval()`, in which some merge weights.
+                if isinstance(part, nn.RNNBase):
+                    stack.callback(setattr, part, "dropout", part.dropout)
                     part.training, part.dropout = True, 0.0  # cuDNN has no backward in evaluation mode.
             with watched(SEED, self.device) as used, torch.set_grad_enabled(not self.strategy.lockstep):
                 yield
@@ -193,7 +200,7 @@ class Probe:
                 raise
             log.warning("The stored probe loss cannot be checked: its examples do not fit in this memory.")
             return None
-        coarse = self.precision != "fp32" or stored["precision"] != "fp32"
+        coarse = self.rounds_coarsely or self.precision != "fp32" or stored["precision"] != "fp32"
         relative, absolute = (1e-5, 1e-9) if same_arithmetic else (5e-2, 1e-2) if coarse else (1e-3, 1e-4)
         for name in {**before, **now}:
             old, new = before.get(name, "absent"), now.get(name, "absent")

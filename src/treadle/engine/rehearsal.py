@@ -53,7 +53,7 @@ class Rehearsal:
             totals = add_counts([each.counts for each in passes])
             try:
                 for each in passes:
-                    backward(lambda each=each: forward(each), each is passes[-1])  # type: ignore[misc]
+                    backward(lambda each=each: forward(each), True)  # type: ignore[misc]
                 named = probe.task.named_parameters()
                 return Trial(total, {name: local(p.grad).to_dense() for name, p in named if p.grad is not None})
             finally:
@@ -76,8 +76,10 @@ class Rehearsal:
     def objection(self, path: str, ragged: bool = False) -> str | None:
         """Why `path`, one of `TOLERANCE`'s, must not be used."""
         probe = self.probe
-        if self._plain is None:
-            self._plain = probe.within_memory(lambda: self.trial([probe.ids[: probe.size]]))
+        try:
+            self._plain = self._plain or probe.within_memory(lambda: self.trial([probe.ids[: probe.size]]))
+        except Exception as error:
+            return f"the plain pass to compare it with raised {brief(error)}"
         layout: AbstractContextManager[Any] = nullcontext()
         if path == "channels_last":
             layout = fastpaths.channels_last(probe.task)
@@ -94,11 +96,14 @@ class Rehearsal:
         rounding = TOLERANCE[path if probe.precision == "fp32" else "bf16"]
         return f"it is {gap:.0%} away from plain {probe.precision}" if gap > rounding else None
 
+    def forget(self) -> None:
+        """Free the plain gradient, which is as large as the model."""
+        self._plain = None
+
     def cut_error(self, limit: int) -> float | None:
         """How far a cut gradient is from the whole one, if that is more than rounding and can be judged."""
         probe = self.probe
-        coarse = torch.get_float32_matmul_precision() != "highest"
-        rounding = 0.05 if coarse or any(p.dtype.itemsize < 4 for p in probe.task.parameters()) else 2e-3
+        rounding = 0.05 if probe.rounds_coarsely else 2e-3
 
         def in_passes_of(size: int) -> Trial:
             return self.trial([probe.ids[start : start + size] for start in range(0, len(probe.ids), size)], "fp32")

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.engine.buffers import Buffers
 from treadle.engine.hardware import autocast
 from treadle.engine.objective import Counts, Pass, Scalar, values_of, weigh
 from treadle.engine.tally import Measured
+from treadle.errors import InputError
+from treadle.names import plain
 from treadle.optim.ema import MovingAverage
 from treadle.optim.optimizer import Optimizer
 from treadle.optim.scaler import LossScale
@@ -20,6 +22,10 @@ from treadle.parallel.strategy import Losses, Solo, local_norm
 from treadle.seeds import GENERATORS, derive, seed_globals
 from treadle.task import Task
 from treadle.world import local
+
+QUEUED_STEPS = 2
+"""The steps that a GPU may still have to run when the host has gone on."""
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 Guard = Callable[[], AbstractContextManager[Any]]
 
@@ -47,6 +53,8 @@ class Stepper:
     frozen: set[str] = field(default_factory=set)
     call: Callable[[Any], Any] | None = None
     """The compiled task, if there is one."""
+    static: bool = False
+    before_update: Callable[[], object] = lambda: None
 
     def __post_init__(self) -> None:
         self.on_device = self.optimizer.fused and self.device.type != "cpu"
@@ -56,9 +64,14 @@ class Stepper:
         self._buffers = Buffers(self.task)
         self._frozen_buffers = Buffers(self.task, self.frozen.__contains__)
         self._frozen_buffers.mark()
-        self._generators = ("torch",) if self.task.static else GENERATORS
+        self._generators = ("torch",) if self.static else GENERATORS
         self._zero, self._one = (torch.full((), value, dtype=torch.float32, device=self.device) for value in (0, 1))
         self._weights = [torch.zeros((), device=self.device) for _ in self.averages]
+        self._untrained = [(name, p) for name, p in self.task.named_parameters() if not p.requires_grad]
+        self._queued: list[Any] = []
+        # Training never reads BatchNorm's statistics, so ranks need agree on those only to validate.
+        norms = {plain(name) for name, module in self.task.named_modules() if type(module) in _NORMS}
+        self._shared_buffers = Buffers(self.task, lambda name: name.rpartition(".")[0] not in norms)
         self._has_hook = self.task.overrides("after_step")
 
     def __call__(self, step: int, passes: Sequence[Pass], totals: Counts, guard: Guard = nullcontext) -> Outcome:
@@ -74,10 +87,21 @@ class Stepper:
                 self.task.after_step(step + 1)
         vars(self.task)["current_step"] = step + 1
         self.whole = True
+        if self._untrained and (thawed := next((n for n, p in self._untrained if p.requires_grad), None)):
+            raise InputError(
+                f"'{thawed}' was unfrozen during the run, but the optimizer was made without it. "
+                "Use stages, each with its own freeze."
+            )
+        if self.device.type == "cuda":  # Keeps the host near the device, so that a step's time is known.
+            self._queued.append(torch.cuda.current_stream(self.device).record_event())
+            if len(self._queued) > QUEUED_STEPS:
+                self._queued.pop(0).synchronize()
         return outcome
 
-    def seed_pass(self, step: int, key: int) -> None:
+    def seed_pass(self, step: int, key: int, index: int) -> None:
         seed_globals(derive(self.seed, "step", step, key), self._generators, self.device)
+        if self.strategy.lockstep:  # Layer drop, which draws on the host, must skip the same blocks on all ranks.
+            seed_globals(derive(self.seed, "pass", step, index), self._generators)
 
     def run(self, step: int, passes: Sequence[Pass], totals: Counts, guard: Guard, seeds: bool = True) -> Outcome:
         """The step's tensor work, which is all that a CUDA graph captures."""
@@ -87,7 +111,7 @@ class Stepper:
 
         def forward(each: Pass) -> Losses:
             if seeds:
-                self.seed_pass(step, each.key)
+                self.seed_pass(step, each.key, len(measured))
             with autocast(self.device, self.precision):
                 values = values_of((self.task if self.call is None else self.call)(each.batch))
             loss, idle = weigh(values, each.counts, totals, self.task.sums_losses, scale)
@@ -108,6 +132,7 @@ class Stepper:
             self.optimizer.clear()
             self._buffers.restore()
             raise
+        self.before_update()
         self.whole = False
         with torch.no_grad():
             return Outcome(measured, *self._update(step, sum(losses[1:], losses[0]) if losses else self._zero))
@@ -146,7 +171,7 @@ class Stepper:
         else:
             self.optimizer.step()
         if self.ranks > 1:
-            self.strategy.agree(self._buffers.current())
+            self.strategy.agree(self._shared_buffers.current())
         for average, weight in zip(self.averages, self._weights, strict=True):
             if self.on_device:
                 average.update(weight * (1 - skipped))

@@ -33,6 +33,7 @@ class Stop:
         self.relay: Callable[[int], None] = lambda number: None
         self.reserve: Callable[[], float] = lambda: 0.0
         """The seconds that saving would take."""
+        self.queued_steps = 0
         self.progressed = False
         """No limit applies until something was done, so even too short a lease gets a run to its end."""
         self.deadline, self._deadline_name = began + (time_limit or math.inf), TIME_LIMIT
@@ -65,7 +66,7 @@ class Stop:
     def vote(self) -> dict[str, int]:
         """This rank's wish, to be summed with the others'."""
         if self.reason is None and self.progressed and self.deadline < math.inf:
-            needed = 1.5 * max(self._durations, default=0) + self.reserve() + self._margin
+            needed = (1.5 + self.queued_steps) * max(self._durations, default=0) + self.reserve() + self._margin
             if time.monotonic() + needed > self.deadline:
                 self.reason = self._deadline_name
         return {f"stop/{self.reason}": 1} if self.reason else {}

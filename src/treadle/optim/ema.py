@@ -1,6 +1,6 @@
 """Moving averages of weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,11 +10,13 @@ from treadle import names
 from treadle.world import local
 
 
-def _move(averages: Sequence[Tensor], sources: Sequence[Tensor], weight: float | Tensor) -> None:
-    """`average += weight * (source - average)`. Integers are copied. A tensor `weight` stays on the device."""
+def _move(
+    averages: Sequence[Tensor], sources: Sequence[Tensor], weight: float | Tensor, copied: Collection[int]
+) -> None:
+    """`average += weight * (source - average)`, but integers and the indices in `copied` are copied."""
     alike: tuple[list[Tensor], list[Tensor]] = [], []
-    for average, source in zip(map(local, averages), map(local, sources), strict=True):
-        if not (average.is_floating_point() or average.is_complex()):
+    for index, (average, source) in enumerate(zip(map(local, averages), map(local, sources), strict=True)):
+        if index in copied or not (average.is_floating_point() or average.is_complex()):
             average.copy_(source)
         elif isinstance(weight, Tensor):
             average.lerp_(source.to(average.dtype), weight.to(average.dtype))
@@ -33,7 +35,10 @@ def ema_update(average: nn.Module, source: nn.Module, decay: float) -> None:
 
     Keep `average` in fp32: half precision rounds small moves away.
     """
-    _move([*average.parameters(), *average.buffers()], [*source.parameters(), *source.buffers()], 1 - decay)
+    _move(list(average.parameters()), list(source.parameters()), 1 - decay, ())
+    for own, other in zip(average.buffers(), source.buffers(), strict=True):
+        moved = own.lerp(other.to(own.dtype), 1 - decay) if own.is_floating_point() else other
+        own.copy_(torch.where(own == other, own, moved))  # Between a mask's infinities lies NaN.
 
 
 class MovingAverage:
@@ -64,6 +69,8 @@ class MovingAverage:
             )
             for name, t in zip(self._slots, self._live(), strict=True)
         }
+        # Between a mask's infinities lies NaN.
+        self._copied = {i for i, t in enumerate(self._live()) if not t.requires_grad and not t.isfinite().all()}
 
     def _live(self) -> list[Tensor]:
         return [table[key] for table, key in self._slots.values()]
@@ -74,7 +81,7 @@ class MovingAverage:
 
     def update(self, weight: float | Tensor) -> None:
         """Call without gradients enabled."""
-        _move(list(self.tensors.values()), self._live(), weight)
+        _move(list(self.tensors.values()), self._live(), weight, self._copied)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -11,9 +11,10 @@ from treadle import names
 from treadle.errors import InputError, suggest
 from treadle.imports import imported
 from treadle.optim import fused
+from treadle.world import local
 
 _TORCH = {"adamw": "torch.optim.AdamW", "adam": "torch.optim.Adam", "sgd": "torch.optim.SGD"}
-_GROUPS = "/groups"
+_GROUPS, _MASTER = "/groups", "/master/"
 
 
 def _groups(module: nn.Module, options: Mapping[str, Any], rules: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -33,9 +34,7 @@ def _groups(module: nn.Module, options: Mapping[str, Any], rules: Sequence[Mappi
 def _fusable(module: nn.Module, groups: list[dict[str, Any]]) -> bool:
     def suits(p: Tensor) -> bool:
         dense = p.is_contiguous() or p.is_contiguous(memory_format=torch.channels_last)
-        return dense and (
-            p.is_floating_point() if p.is_cuda else p.is_cpu and p.dtype in (torch.float32, torch.float64)
-        )
+        return dense and p.dtype in (torch.float32, torch.float64) and (p.is_cuda or p.is_cpu)
 
     sparse = any(getattr(part, "sparse", False) is True for part in module.modules())
     return not sparse and all(suits(p) for group in groups for p in group["params"])
@@ -74,6 +73,11 @@ class Optimizer:
         groups = _groups(module, options, rules)
         self.parameters: list[Tensor] = [parameter for group in groups for parameter in group["params"]]
         self._names: dict[Tensor, str] = {parameter: names.plain(name) for name, parameter in module.named_parameters()}
+        # Half precision rounds small updates away, so the optimizer works on an fp32 copy of such a weight.
+        self._masters = {p: p.detach().float().requires_grad_() for p in self.parameters if p.dtype.itemsize < 4}
+        self._names |= {master: self._names[weight] for weight, master in self._masters.items()}
+        for group in groups:
+            group["params"] = [self._masters.get(parameter, parameter) for parameter in group["params"]]
         arguments = [{key: value for key, value in group.items() if key != "params"} for group in groups]
         self.fused = all(fused.supports(name, each) for each in arguments) and _fusable(module, groups)
         """Whether `step` can skip itself on the device."""
@@ -103,10 +107,21 @@ class Optimizer:
             parameter.grad = None
 
     def step(self, skip: Tensor | None = None) -> None:
+        """Call without gradients enabled."""
+        for weight, master in self._masters.items():
+            half, full = local(weight), local(master)
+            torch.where(full.to(half.dtype) == half, full, half.float(), out=full)  # The task may have changed it.
+            master.grad = None if weight.grad is None else weight.grad.float()
         self.inner.step(*([] if skip is None else [skip]))
+        for weight, master in self._masters.items():
+            local(weight).copy_(local(master))
+            master.grad = None
 
     def state(self) -> dict[str, Any]:
         state: dict[str, Any] = {self._names[p]: entry for p, entry in self.inner.state.items() if p in self._names}
+        for name, entry in state.items():
+            state[name] = {key: v.to_dense() if getattr(v, "is_sparse", False) else v for key, v in entry.items()}
+        state |= {_MASTER + self._names[master]: master for master in self._masters.values()}
         state[_GROUPS] = [  # Some optimizers keep running values in their groups.
             {key: value for key, value in group.items() if key != "lr" and value is not initial.get(key)}
             for group, initial in zip(self.inner.param_groups, self._initial, strict=True)
@@ -126,7 +141,11 @@ class Optimizer:
                     values[key] = read(None, value)
             return values
 
-        state = {p: entry(p) for p in self.parameters if self._names[p] in saved}
+        for master in self._masters.values():
+            if (value := saved.get(_MASTER + self._names[master])) is not None:
+                master.detach().copy_(read(master, value))
+        updated = (parameter for group in self.inner.param_groups for parameter in group["params"])
+        state = {p: entry(p) for p in updated if self._names[p] in saved}
         if self.fused:
             self.inner.load_state(state)
             return

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from torch import nn
+from torch.jit import ScriptModule
 from torch.utils.checkpoint import checkpoint
 
 from treadle import names
@@ -13,6 +14,11 @@ from treadle.errors import InputError
 from treadle.traces import replaced_forward
 
 _LARGE = 1 << 18
+
+
+def _is_callable(module: nn.Module) -> bool:
+    """Lists of modules are not, and TorchScript modules cannot be hooked."""
+    return not isinstance(module, ScriptModule) and type(module).forward is not nn.Module.forward
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:
@@ -24,7 +30,7 @@ def blocks_of(module: nn.Module) -> list[nn.Module]:
         for child in parent.children():
             own = Counter(parameter for _, parameter in child.named_parameters(remove_duplicate=False))
             size = sum(parameter.numel() for parameter in own)
-            listed = isinstance(parent, (nn.ModuleList, nn.Sequential)) and type(child).forward is not nn.Module.forward
+            listed = isinstance(parent, (nn.ModuleList, nn.Sequential)) and _is_callable(child)
             alone = all(uses[parameter] == count for parameter, count in own.items())
             has_parts = any(True for _ in child.children())
             inner = list(search(child))
@@ -44,7 +50,7 @@ def recomputed(module: nn.Module, which: bool | Sequence[str]) -> Iterator[None]
         if not chosen:
             raise InputError("recompute=true found no repeated blocks. Name the modules, as in recompute=encoder.")
     else:
-        parts = {names.plain(n): m for n, m in module.named_modules() if type(m).forward is not nn.Module.forward}
+        parts = {names.plain(n): m for n, m in module.named_modules() if _is_callable(m)}
         matched = names.select(parts, which or (), "recompute")
         chosen = [parts[name] for name in matched if not any(name.startswith(f"{other}.") for other in matched)]
     with ExitStack() as stack:

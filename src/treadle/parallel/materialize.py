@@ -34,11 +34,15 @@ def materialize(task: nn.Module, seed: int, within: Collection[nn.Module] | None
                     fresh.append((f"{name}.{key}".lstrip("."), module, key))
     reset = set()
     for name, module in reversed(todo):
-        if initialise := getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None)):
-            seed_globals(derive(seed, "init", name))
-            with torch.no_grad():
+        seed_globals(derive(seed, "init", name))
+        with torch.no_grad():
+            if initialise := getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None)):
                 initialise()
-            reset.update(module.modules())
+                reset.update(module.modules())
+            owners = (task.get_submodule(name.rsplit(".", up)[0]) for up in range(name.count(".") + 1))
+            if (model := next((m for m in (*owners, task) if hasattr(m, "_init_weights")), None)) is not None:
+                model._init_weights(module)  # type: ignore[operator]  # As Hugging Face models do it.
+                reset.add(module)
     for name, module, key in fresh:
         if module not in reset or getattr(module, key).isnan().any():
             raise InputError(

@@ -38,7 +38,10 @@ class Sharded(Solo):
     name = "fsdp"
     lockstep = True
 
-    def __init__(self, task: nn.Module, device: torch.device, seed: int) -> None:
+    def __init__(self, task: nn.Module, device: torch.device, seed: int, memory: int) -> None:
+        # Exchanging once in a step means holding the whole gradient until then.
+        self._holds_gradient = sum(p.nbytes for p in task.parameters() if p.requires_grad) < memory / 8
+        self._touches: list[Tensor] = []
         self._task: Any = task
         self._restore = None if is_meta(task) else remember(task, _SHARDING_STATE.search)
         self._originals = dict(task.named_parameters())
@@ -55,16 +58,27 @@ class Sharded(Solo):
                 parameter.data = parameter.new_empty(0)
         if reduce_unused := getattr(task, "set_reduce_scatter_unused_params", None):  # Newer than torch 2.11.
             reduce_unused(True)
+        else:
+            for unit in self._units:
+                unit.register_forward_pre_hook(self._touch_weights)
         self._scalars = [p for p in task.parameters() if p.ndim == 0 and p.requires_grad]  # Cannot be sharded.
 
+    def _touch_weights(self, unit: nn.Module, _: Any) -> None:
+        """Give each weight a gradient, if only zeros. Older FSDP exchanges just those that have one, and so
+        mixes up the weights of ranks that used different ones."""
+        if torch.is_grad_enabled():
+            whole = (p for p in unit.parameters() if p.requires_grad and p.ndim and not is_sharded(p))
+            self._touches += [weight.view(-1)[:1].sum() * 0 for weight in whole]
+
     def backward(self, forward: Callable[[], Losses], last: bool) -> None:
-        self._task.set_requires_gradient_sync(last)
+        self._task.set_requires_gradient_sync(last or not self._holds_gradient)
+        self._touches = []
         loss, idle = forward()
         live = [] if loss is None else [loss]
         # Every rank must go back through the same blocks, but a mean over nothing has a gradient of NaN.
         for node in _nodes(idle) - _nodes(live) if idle else ():
             node.register_hook(_zeros)
-        torch.autograd.backward([*live, *idle])
+        torch.autograd.backward([*live, *idle, *self._touches])
         for scalar in self._scalars if last else ():
             scalar.grad = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad / dist.get_world_size()
             dist.all_reduce(scalar.grad)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from treadle import names
 from treadle.config.schema import Settings
-from treadle.config.trajectory import LENGTH, as_json, differences, trajectory
+from treadle.config.trajectory import LENGTH, as_json, differences, short_hash, trajectory
 from treadle.data import digest
 from treadle.data.examples import Examples
 from treadle.data.order import Ids
@@ -61,6 +61,13 @@ def identify(settings: Settings, task: nn.Module, examples: Examples, lengths: I
         else None,
         "hardware": hardware,
     }
+
+
+def job_hash(identity: Identity) -> str:
+    """The same for a run that is extended, or whose data moved."""
+    settings = trajectory(identity["settings"])
+    decisive = {key: value for key, value in settings.items() if key not in LENGTH and not key.startswith("data.")}
+    return short_hash([decisive, identity["weights"], identity["data"]["length"], identity["data"]["fingerprint"]])
 
 
 def check_ranks_agree(identity: Identity, world: World) -> Identity:

@@ -122,7 +122,7 @@ class Inputs:
         return Stream(order, settings.batch_size, self.lengths, settings.batch_length)
 
     def loader(self, examples: Examples, limit: int, hardware: Hardware, world: World, strategy: Solo) -> Loader:
-        resident = isinstance(examples, TensorExamples) and keeps_data_on_device(examples, hardware, world)
+        resident = isinstance(examples, TensorExamples) and keeps_data_on_device(self.task, examples, hardware, world)
         if isinstance(examples, TensorExamples):
             examples.keep_on(hardware.device if resident else torch.device("cpu"))
         workers = choose_workers(self.settings.workers, examples, hardware, world)

@@ -1,14 +1,18 @@
 """A stage's first writes and first lines, once nothing can refuse it any more."""
 
 import logging
+from dataclasses import asdict
 from typing import Any
 
 from treadle.config.trajectory import as_json
 from treadle.config.validate import with_defaults
+from treadle.data.examples import TensorExamples
+from treadle.data.loader import Loader
 from treadle.runner.context import Context
 from treadle.runner.environment import write_environment
 from treadle.runner.inputs import Inputs
 from treadle.runner.resuming import Start
+from treadle.runner.setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +40,25 @@ def _write(context: Context, inputs: Inputs, start: Start, plan: dict[str, Any])
             outputs.trackers = Trackers(specs, folder.path, run_id, as_json(inputs.settings), step)
 
 
-def open_outputs(
-    context: Context, inputs: Inputs, start: Start, total: int, model: str, words: list[str], plan: dict[str, Any]
-) -> None:
-    context.world.first(lambda: _write(context, inputs, start, plan))
+def _describe_plan(setup: Setup, loader: Loader) -> str:
+    words, ranks = [setup.context.hardware.name, *setup.planning.plan.describe(setup.share)], setup.context.world.size
+    if isinstance(loader.examples, TensorExamples):
+        words.append("batches gathered on the host" if loader.pin_for else "data on the device")
+    words += [f"{loader.workers} loader workers"] if loader.workers else []
+    return ", ".join(words + [f"{ranks} ranks ({setup.strategy.name})"] * (ranks > 1))
+
+
+def open_outputs(setup: Setup, loader: Loader) -> None:
+    context, inputs, start, total = setup.context, setup.inputs, setup.start, setup.total
+    context.world.first(lambda: _write(context, inputs, start, asdict(setup.planning.plan)))
     context.started = True
     progress, stages = start.progress, len(context.settings.stages)
     if stages:
         log.info("Stage %d of %d", progress.stage + 1, stages)
     for note in inputs.job.notes:
         log.info("%s", note)
-    log.info("%s", model)
-    log.info("Plan: %s", ", ".join(words))
+    log.info("%s", setup.summary)
+    log.info("Plan: %s", _describe_plan(setup, loader))
     size = f"{total - progress.first_step:,} steps of {inputs.settings.batch_size} from {len(inputs.train):,} examples"
     log.info("Run folder %s: %s", inputs.settings.run_dir or context.folder.path, size)
     if start.checkpoint and start.branches:

@@ -34,7 +34,7 @@ def place(
         from treadle.parallel.sharded import Sharded
 
         home = hardware.device if state_bytes(task) < 2 * hardware.memory else torch.device("cpu")
-        sharded = Sharded(task, hardware.device, seed)
+        sharded = Sharded(task, hardware.device, seed, min(world.gather(hardware.memory)))
 
         def make_whole(kind: type[BaseException] | None, *_: object) -> None:
             if kind in (None, Paused, Spike, ChangedRunError, DivergedError):

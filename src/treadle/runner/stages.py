@@ -16,6 +16,7 @@ from treadle.runner.context import Build, Context
 from treadle.runner.folder import ABOUT_WEIGHTS, WEIGHTS
 from treadle.runner.inputs import Inputs
 from treadle.runner.resuming import Start
+from treadle.runner.setup import Setup
 from treadle.runner.stage import Stage
 
 log = logging.getLogger(__name__)
@@ -71,9 +72,9 @@ class Stages:
                 self._build, self._settings[index], assets or (start.assets if start.source else None), index
             )
             with ExitStack() as scope:
-                stage = Stage(self._context, inputs, Start(), scope)
-                stage.identify()
-            if lines := identities.changes(stored, stage.identity):
+                setup = Setup(self._context, inputs, Start(), scope)
+                setup.identify()
+            if lines := identities.changes(stored, setup.identity):
                 lines = [f"in stage {index + 1}, {line}" for line in lines]
                 raise identities.refusal(self._context.folder.path, start.checkpoint.path, lines)
             assets = dict(inputs.job.assets)
@@ -85,9 +86,10 @@ class Stages:
         with ExitStack() as scope:
             with self._disposable():
                 inputs = Inputs.build(self._build, self._settings[index], start.assets, index)
-                stage = Stage(context, inputs, start, scope)
-                stage.check()
-                stage.prepare()
+                setup = Setup(context, inputs, start, scope)
+                setup.check()
+                setup.prepare()
+                stage = Stage(setup)
             try:
                 stage.train()
                 weights = stage.finish()
@@ -101,8 +103,8 @@ class Stages:
                 self.progress.stale,
             )
         if index == len(self._settings) - 1:
-            context.world.first(lambda: self._write_final(weights, stage))
-        return start.next_stage(stage.identity, weights, dict(inputs.job.assets))
+            context.world.first(lambda: self._write_final(weights, stage.final, setup))
+        return start.next_stage(setup.identity, weights, dict(inputs.job.assets))
 
     def _note_spike(self, spike: Spike, inputs: Inputs, progress: Progress) -> None:
         settings: Settings = inputs.settings
@@ -120,11 +122,11 @@ class Stages:
             *(spike.loss, spike.step, settings.rollback.skip),
         )
 
-    def _write_final(self, weights: dict[str, Any], stage: Stage) -> None:
+    def _write_final(self, weights: dict[str, Any], which: str | None, setup: Setup) -> None:
         folder = self._context.folder
         write_weights(folder.path / WEIGHTS, weights)
-        about = {"weights": stage.final, "settings": stage.identity["settings"], "assets": stage.inputs.job.assets}
+        about = {"weights": which, "settings": setup.identity["settings"], "assets": setup.inputs.job.assets}
         folder.write_json(ABOUT_WEIGHTS, about)
         for name in (WEIGHTS, ABOUT_WEIGHTS) if folder.mirror else ():
             folder.mirror.push_file(folder.path / name)
-        log.info("Finished at step %d. %s holds the %s weights.", self.progress.step, WEIGHTS, stage.final)
+        log.info("Finished at step %d. %s holds the %s weights.", self.progress.step, WEIGHTS, which)
