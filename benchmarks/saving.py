@@ -13,11 +13,11 @@ import treadle
 from harness import Figures, interleaved, main, measure, table
 from peers import Work, lightning_module
 
-SAVES, PAUSE = 4, 3.0
+SAVES, PAUSE = 5, 4.0
 
 
 class Marked(nn.Sequential):
-    """One step in five starts with a pause, in which a writer can finish as it would in a long run."""
+    """Each step starts with a pause, as a long stretch of training would, in which a writer can finish."""
 
     gaps: list[float] = []  # noqa: RUF012 - shared, so that no trainer copies or restores it
     resumed = 0.0
@@ -25,14 +25,14 @@ class Marked(nn.Sequential):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if self.training:
             Marked.gaps.append(time.perf_counter() - Marked.resumed)
-            time.sleep(PAUSE if len(Marked.gaps) % 5 == 2 else 0)
+            time.sleep(PAUSE if len(Marked.gaps) % 2 == 1 else 0)
             Marked.resumed = time.perf_counter()
         return super().forward(x)
 
 
 def stall(name: str) -> Figures:
-    """Every fifth step ends in a save. The stall is the time by which it and the next are longer than two others."""
-    model, steps = Marked(*(nn.Linear(2048, 2048) for _ in range(12))), 5 * SAVES + 8
+    """Every second step ends in a save. The stall is the time by which those steps are longer."""
+    model, steps = Marked(*(nn.Linear(2048, 2048) for _ in range(12))), 2 * SAVES + 3
     work = Work(model, TensorDataset(torch.randn(steps, 2048), torch.zeros(steps).long()), 1, 1, fused=True)
     if name == "a memory copy":
         source, target = torch.ones(151_000_000), torch.zeros(151_000_000)
@@ -43,12 +43,12 @@ def stall(name: str) -> Figures:
             times.append(time.perf_counter() - began)
         return {"seconds": statistics.median(times)}
     if name == "Treadle":
-        treadle.fit(treadle.Supervised(model, nn.CrossEntropyLoss()), work.data, batch_size=1, save_every=5, keep=1)
+        treadle.fit(treadle.Supervised(model, nn.CrossEntropyLoss()), work.data, batch_size=1, save_every=2, keep=1)
     elif name.startswith("Lightning"):
         import lightning.pytorch as pl
 
         plugins = [pl.plugins.AsyncCheckpointIO()] if "async" in name else []
-        saver = pl.callbacks.ModelCheckpoint(every_n_train_steps=5)
+        saver = pl.callbacks.ModelCheckpoint(every_n_train_steps=2)
         trainer = pl.Trainer(max_epochs=1, callbacks=[saver], plugins=plugins, logger=False, enable_progress_bar=False)
         trainer.fit(lightning_module(work), work.loader())
     else:
@@ -60,12 +60,10 @@ def stall(name: str) -> Figures:
             optimizer.zero_grad()
             accelerator.backward(nn.functional.cross_entropy(model(x), y))
             optimizer.step()
-            if step % 5 == 0:
+            if step % 2 == 0:
                 accelerator.save_state("state")
-    gaps = Marked.gaps  # gaps[n] is the length of step n.
-    quiet = 2 * statistics.median(gaps[3::5] + gaps[4::5])
-    stalls = [gaps[step] + gaps[step + 1] - quiet for step in range(5, steps - 1, 5)]
-    return {"seconds": statistics.median(stalls[1:]), "first save": stalls[0]}
+    quiet = statistics.median(Marked.gaps[3::2])
+    return {"seconds": statistics.median(Marked.gaps[4::2]) - quiet, "first save": Marked.gaps[2] - quiet}
 
 
 def resume(step: int) -> Figures:

@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 Parts = Mapping[str, Mapping[str, Any]]
 """Mappings of tensors and plain data, such as `{"model": state_dict}`. Each becomes a file."""
 Files = dict[str, dict[str, Tensor]]
-_RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _host_buffer(like: Tensor) -> Tensor:
@@ -54,8 +53,6 @@ class Store:
         self._world = (world or World()).channel()
         self._on_commit, self._in_use = on_commit, in_use
         self._staging: dict[tuple[str, str], Tensor] = {}
-        self._deferred: list[tuple[Tensor, Tensor]] = []
-        self._copied = threading.Event()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self.write_seconds = 0.0
@@ -74,25 +71,17 @@ class Store:
             path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
 
     def save(
-        self,
-        step: int,
-        parts: Parts,
-        record: Any,
-        last: int = 3,
-        keep: Collection[int] = (),
-        wait: bool = False,
-        steady: Collection[str] = (),
+        self, step: int, parts: Parts, record: Any, last: int = 3, keep: Collection[int] = (), wait: bool = False
     ) -> None:
         """Save `parts` and the JSON `record`; then prune all but the `last` newest and the steps in `keep`.
 
-        Unless told to `wait`, this returns once the tensors are copied, and a later call raises what the
-        writer met. The writer itself copies the host tensors of the parts named in `steady`, which must
-        not change before `wait_for_copies` has returned.
+        Unless told to `wait`, this returns once the tensors are copied. A later call raises what the
+        writer met.
         """
         self.wait()
         files, contents = self._split(parts)
         if not wait:
-            files = self._stage(files, steady)
+            files = self._stage(files)
         content = {"step": step, "record": record, "parts": contents}
         self._thread = threading.Thread(
             target=self._write, args=(step, files, content, last, set(keep)), name="treadle-store", daemon=True
@@ -123,10 +112,6 @@ class Store:
             error, self._error = self._error, None
             raise error
 
-    def wait_for_copies(self) -> None:
-        if self._deferred:
-            self._copied.wait()
-
     def wait(self) -> None:
         if self._thread is not None:
             self._thread.join()
@@ -148,19 +133,14 @@ class Store:
             contents[part] = {"values": values, "tensors": described}
         return files, contents
 
-    def _stage(self, files: Files, steady: Collection[str]) -> Files:
+    def _stage(self, files: Files) -> Files:
         previous, self._staging = self._staging, {}
         for file, tensors in files.items():
             for name, tensor in tensors.items():
                 copy = previous.pop((file, name), None)
                 if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
                     copy = _host_buffer(tensor)
-                self._staging[file, name] = copy
-                if tensor.is_cpu and file.startswith(tuple(steady)):
-                    self._deferred.append((copy, tensor))
-                else:
-                    copy.copy_(tensor, non_blocking=tensor.is_cuda)
-        self._copied.clear()
+                self._staging[file, name] = copy.copy_(tensor, non_blocking=tensor.is_cuda)
         for device in {tensor.device for tensors in files.values() for tensor in tensors.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)
         return {file: {name: self._staging[file, name] for name in tensors} for file, tensors in files.items()}
@@ -192,13 +172,6 @@ class Store:
                     self._prune(self.path(old))
 
         try:
-            try:
-                for copy, tensor in self._deferred:  # Through NumPy, since torch would start a second thread pool.
-                    raw = _RAW[tensor.dtype.itemsize]
-                    np.copyto(copy.view(raw).numpy(), tensor.view(raw).numpy())
-            finally:
-                self._deferred = []
-                self._copied.set()
             for own in self._world.each(write_own):
                 entries |= own
             self._world.first(commit)

@@ -54,7 +54,6 @@ class Stepper:
     call: Callable[[Any], Any] | None = None
     """The compiled task, if there is one."""
     static: bool = False
-    before_update: Callable[[], object] = lambda: None
 
     def __post_init__(self) -> None:
         self.on_device = self.optimizer.fused and self.device.type != "cpu"
@@ -132,7 +131,6 @@ class Stepper:
             self.optimizer.clear()
             self._buffers.restore()
             raise
-        self.before_update()
         self.whole = False
         with torch.no_grad():
             return Outcome(measured, *self._update(step, sum(losses[1:], losses[0]) if losses else self._zero))

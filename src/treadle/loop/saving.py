@@ -53,9 +53,7 @@ class Saver:
         elif progress.step > progress.first_step or progress.stage == 0:  # Else the stage before holds this step.
             self.store.wait()
             began = time.monotonic()
-            parts, record = self.parts(), self.record(True)
-            # Only an update changes the optimizer and the averages, so their copy can overlap the next passes.
-            self.store.save(progress.step, parts, record, self.last, progress.keep, wait, steady=("optimizer", "ema"))
+            self.store.save(progress.step, self.parts(), self.record(True), self.last, progress.keep, wait)
             self._stall = self._stall if wait else time.monotonic() - began
             self.saved_step = progress.step
         self.saved_at = time.monotonic()

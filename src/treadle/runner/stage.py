@@ -82,7 +82,6 @@ class Stage:
             # Left to itself, the compiler picks dynamic shapes by what it has seen, which a resume has not.
             call=torch.compile(self.task, dynamic=setup.ragged) if plan.compile else None,
             static=setup.static,
-            before_update=self.context.folder.store.wait_for_copies,
         )
 
     def _make_loop(self) -> Loop:
