@@ -31,7 +31,7 @@ def speed(name: str) -> Figures:
 
 def memory(strategy: str) -> Figures:
     with torch.device("meta"):
-        task = treadle.Supervised(nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(32))), nn.MSELoss())
+        task = treadle.Supervised(nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(16))), nn.MSELoss())
     before = peak_megabytes()
     treadle.fit(task, TensorDataset(torch.ones(8, 2048), torch.ones(8, 2048)), batch_size=4, strategy=strategy)
     return {"peak MB on rank 0, beyond the imports": peak_megabytes() - before}
@@ -59,7 +59,7 @@ def compare() -> None:
     names = ["Treadle", "plain", "plain, fused", "Lightning, fused", "Accelerate, fused"]
     table("The default MLP, 2 epochs on 2 ranks", interleaved(names, 3, lambda n: on(2, "speed", n)), "seconds")
     layouts = {f"{s}, {n} ranks": on(n, "memory", s) for s, n in (("ddp", 2), ("fsdp", 2), ("fsdp", 4))}
-    table("134M weights with AdamW: 2,148 MB of weights, gradients and moments", layouts)
+    table("67M weights with AdamW: 1,074 MB of weights, gradients and moments", layouts)
     table("One rank's planning, 32 examples a rank", {f"{n} ranks": planning(n) for n in (1, 8, 128, 1024)})
 
 

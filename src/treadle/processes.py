@@ -1,8 +1,10 @@
 """What loader workers, ranks and the plan need to know of the operating system."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
+import platform
 import signal
 import stat
 import sys
@@ -10,6 +12,7 @@ import threading
 import time
 from pathlib import Path
 
+_M_MMAP_THRESHOLD = -3
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, n)]
 
 
@@ -52,3 +55,9 @@ def own_file_offsets() -> None:
                 os.lseek(fresh, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
                 os.dup2(fresh, descriptor, inheritable=False)
                 os.close(fresh)
+
+
+def return_large_blocks() -> None:
+    """Make glibc hand each freed block of over 1 MiB back at once, for the rest of this process's life."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)

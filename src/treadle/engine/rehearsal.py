@@ -104,17 +104,18 @@ class Rehearsal:
         """How far a cut gradient is from the whole one, if that is more than rounding and can be judged."""
         probe = self.probe
         rounding = 0.05 if probe.rounds_coarsely else 2e-3
-
-        def in_passes_of(size: int) -> Trial:
-            return self.trial([probe.ids[start : start + size] for start in range(0, len(probe.ids), size)], "fp32")
-
         size = max(2, min(limit, probe.size))
+        groups = [probe.ids[start : start + size] for start in range(0, len(probe.ids), size)]
+        parts = [probe.ids[start : start + 1] for start in range(len(probe.ids))]
+        if sum(p.numel() for p in probe.task.parameters()) > 1e7:  # Even one example's pass is costly then.
+            groups = groups[: 1 if size > 2 else 2]
+            parts = [part for group in groups for part in (group[:1], group[1:]) if len(part)]
         try:
-            whole, cut = in_passes_of(size), in_passes_of(1)
+            whole, cut = self.trial(groups, "fp32"), self.trial(parts, "fp32")
         except Exception:  # Some tasks cannot take a single example, and the run may never give them one.
             whole = cut = Trial(0, {})
         error = self.distance(whole, cut, with_loss=False)
         if error <= rounding or any(self._world.gather(probe.noisy)):
             return None
-        probe.noisy = self.distance(whole, in_passes_of(size)) > rounding  # From a generator of the task's own.
+        probe.noisy = self.distance(whole, self.trial(groups, "fp32")) > rounding  # From a generator of the task's own.
         return None if probe.noisy else error

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from treadle.parallel.blocks import blocks_of
 from treadle.parallel.materialize import is_meta, materialize
 from treadle.parallel.strategy import Losses, Solo, broadcast, local_norm
+from treadle.processes import return_large_blocks
 from treadle.traces import remember
 from treadle.world import is_sharded, local
 
@@ -46,6 +47,8 @@ class Sharded(Solo):
         self._restore = None if is_meta(task) else remember(task, _SHARDING_STATE.search)
         self._originals = dict(task.named_parameters())
         self._units: list[Any] = [*blocks_of(task), task]
+        if device.type == "cpu":  # Else the gathered blocks fragment the heap, to several times the shards' size.
+            return_large_blocks()
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         for unit in self._units:  # One at a time, so a task from the meta device is never whole.
             materialize(task, seed, set(unit.modules()))
