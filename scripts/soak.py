@@ -61,11 +61,11 @@ def attempt(job, folder: Path) -> multiprocessing.Process:
     return process
 
 
-def strike(process: multiprocessing.Process, blow: signal.Signals) -> None:
+def strike(process: multiprocessing.Process, blow: signal.Signals, errors: Path) -> None:
     workers = psutil.Process(process.pid).children()
     random.choice([os.kill, os.killpg])(process.pid, blow)
     process.join(30)
-    assert process.exitcode in (0, 75, -blow), f"{blow.name} gave status {process.exitcode}"
+    assert process.exitcode in (0, 75, -blow), f"{blow.name} gave status {process.exitcode}:\n{errors.read_text()}"
     deadline = time.monotonic() + 5
     while any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers):
         assert time.monotonic() < deadline, "a worker was left behind"
@@ -82,7 +82,7 @@ def soak(job, blows: int, home: Path) -> None:
             random.uniform(0.05, 1.8) if dealt.total() < blows else None
         ) or process.is_alive():
             blow = random.choice(BLOWS)
-            strike(process, blow)
+            strike(process, blow, home / "stderr.txt")
             dealt[blow.name] += 1
             steps = steps_in(folder / "checkpoints")
             for path in (folder / "checkpoints").glob("step-*"):

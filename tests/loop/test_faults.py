@@ -78,6 +78,17 @@ def test_a_signal_inside_a_step_abandons_a_slow_one_and_finishes_a_quick_one(ste
     assert_same_run("whole", "run")
 
 
+def test_a_signal_that_other_code_turns_into_an_error_still_pauses():
+    class Masking(Noisy):
+        def __getitem__(self, index):
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            except BaseException:
+                raise ValueError("no such example") from None
+
+    assert status(start(train, data=Masking())) == 75
+
+
 def test_a_second_ctrl_c_does_not_wait_for_the_save():
     def with_stuck_writer():
         treadle.checkpoint.store.write_tensors = lambda *_: Path("saving").touch() or time.sleep(1000)

@@ -61,7 +61,7 @@ def _parquet_to_lines(source: Path, target: Path) -> list[list[str | None]]:
 
 def _length(row: dict[str, Any], key: str, where: str) -> int:
     if key not in row:
-        raise InputError(f"{where} has no '{key}'.{suggest(key, row)} Add it, or name another key as the length.")
+        raise InputError(f"{where}, has no '{key}'.{suggest(key, row)} Add it, or name another key as the length.")
     with contextlib.suppress(TypeError, ValueError):
         if (value := float(row[key])).is_integer() and 0 <= value < 2**53:
             return int(value)
@@ -97,7 +97,7 @@ def _scan(lines: Path, name: Path, key: str | None, starts_file: BinaryIO, lengt
             if key is not None:
                 value = row.get(key)
                 lengths.append(
-                    value if type(value) is int and 0 <= value < 2**53 else _length(row, key, f"{name}, line {number},")
+                    value if type(value) is int and 0 <= value < 2**53 else _length(row, key, f"{name}, line {number}")
                 )
             rows += 1
             if not rows & 0xFFFF:

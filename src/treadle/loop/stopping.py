@@ -86,7 +86,9 @@ class Stop:
                 raise Paused
             yield
         finally:
-            self._open = False
+            struck, self._open = not self._open, False
+            if struck and not self.impatient:  # C code may have swallowed it, or made another error of it.
+                raise Paused
 
     def _handle(self, number: int, _: Any) -> None:
         if number == signal.SIGINT:
