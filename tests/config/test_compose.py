@@ -4,6 +4,7 @@ import pytest
 
 import treadle
 from treadle.config.compose import compose, locate
+from treadle.config.validate import stages_of
 from treadle.units import Interval, seconds
 
 from kit import write_job
@@ -73,6 +74,17 @@ def test_shorthands_merge_with_their_sections():
 def test_mistakes_are_named(words, extra, message):
     with pytest.raises(treadle.InputError, match=message):
         settings_of(*words, extra=extra)
+
+
+def test_a_shorthand_survives_an_override_of_its_other_keys():
+    settings = settings_of(
+        "ema=0.9", "ema.evaluate=true", "init_from=a.pt", "init_from.exclude=head", extra="stages: [{}, {ema: 0.5}]"
+    )
+    assert (settings.init_from[0].path, settings.init_from[0].exclude) == ("a.pt", ["head"])
+    assert [(stage.ema["ema"].decay, stage.ema["ema"].evaluate) for stage in stages_of(settings)] == [
+        (0.9, True),
+        (0.5, True),
+    ]
 
 
 def test_units():

@@ -324,8 +324,13 @@ class Settings(Section):
     def _named_averages(cls, value: Any) -> Any:
         if not value:
             return {}
-        single = not isinstance(value, dict) or value.keys() & Ema.model_fields.keys()
-        return {"ema": value} if single else value
+        if not isinstance(value, dict):
+            return {"ema": value}
+        own = {key: item for key, item in value.items() if key in Ema.model_fields}
+        if not own:
+            return value
+        # A stage may set the keys of the one average that an earlier pass has already named.
+        return {"ema": value["ema"] | own} if value.keys() == {"ema", *own} else {"ema": value}
 
     @field_validator("init_from", mode="before")
     @classmethod

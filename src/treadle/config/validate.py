@@ -12,7 +12,15 @@ from treadle.redaction import without_credentials
 
 S = TypeVar("S", bound=Settings)
 
-_SHORTHANDS = {"optimizer": "name", "schedule": "name", "keep": "last", "early_stopping": "patience"}
+_SHORTHANDS = {
+    "optimizer": "name",
+    "schedule": "name",
+    "keep": "last",
+    "early_stopping": "patience",
+    "rollback": "factor",
+    "ema": "decay",
+    "init_from": "path",
+}
 _OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}
 _TEXT_ERRORS = ("string_type", "path_type")
 
@@ -51,7 +59,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
     def spelled_out(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         for key, value in values.items():
-            short = key in _SHORTHANDS and isinstance(value, (str, int)) and not isinstance(value, bool)
+            short = key in _SHORTHANDS and isinstance(value, (str, int, float)) and not isinstance(value, bool)
             yield key, {_SHORTHANDS[key]: value} if short else value
 
     merged = dict(spelled_out(base))
