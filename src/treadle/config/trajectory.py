@@ -11,8 +11,20 @@ from treadle.config.validate import flatten
 from treadle.errors import InputError
 
 _DECISIVE = {
-    *("seed", "batch_size", "batch_length", "steps", "epochs", "optimizer", "schedule", "clip_norm"),
-    *("rollback", "ema", "freeze", "init_from", "model", "data"),
+    "seed",
+    "batch_size",
+    "batch_length",
+    "steps",
+    "epochs",
+    "optimizer",
+    "schedule",
+    "clip_norm",
+    "rollback",
+    "ema",
+    "freeze",
+    "init_from",
+    "model",
+    "data",
 }
 LENGTH = ("steps", "epochs")
 

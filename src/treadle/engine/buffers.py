@@ -34,8 +34,10 @@ class Buffers:
         buffers = [buffer.detach() if buffer.requires_grad else buffer for buffer in self._marked if buffer is not None]
         if (layout := [(buffer.shape, buffer.dtype) for buffer in buffers]) != self._layout:
             self._layout, self._copies = layout, [buffer.clone() for buffer in buffers]
-        elif buffers:
-            torch._foreach_copy_(self._copies, buffers)
+            return
+        for dtype in {buffer.dtype for buffer in buffers}:  # One kernel serves only tensors of one type.
+            copies = [copy for copy in self._copies if copy.dtype == dtype]
+            torch._foreach_copy_(copies, [buffer for buffer in buffers if buffer.dtype == dtype])
 
     def restore(self) -> None:
         copies = iter(self._copies)

@@ -48,7 +48,8 @@ class GraphStepper(Stepper):
                     return super().run(step, passes, totals, guard)
             finally:
                 main.wait_stream(self._stream)
-        torch._foreach_copy_(self._inputs, tensors_in((each.batch, each.counts.named)))
+        for fixed, fresh in zip(self._inputs, tensors_in((each.batch, each.counts.named)), strict=True):
+            fixed.copy_(fresh)
         self.seed_pass(step, each.key, 0)
         self.whole = False
         self._graph.replay()

@@ -49,8 +49,10 @@ def _from_slurm() -> dict[str, str]:
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]  # "gpu[03-07],x" starts with gpu03.
     per_node = re.split(r"\D", env.get("SLURM_STEP_TASKS_PER_NODE", size))[0]
     return {
-        **{"RANK": env["SLURM_PROCID"], "WORLD_SIZE": size},
-        **{"LOCAL_RANK": env.get("SLURM_LOCALID", "0"), "LOCAL_WORLD_SIZE": per_node},
+        "RANK": env["SLURM_PROCID"],
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": env.get("SLURM_LOCALID", "0"),
+        "LOCAL_WORLD_SIZE": per_node,
         "MASTER_ADDR": env.get("MASTER_ADDR", first),
         "MASTER_PORT": env.get("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", "0")) % 10000)),
     }

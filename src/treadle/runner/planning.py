@@ -44,9 +44,12 @@ class Planning:
         world, wish = planner.world, wish_of(settings)
         self._wish = wish
         self.asked = asdict(wish) | {
-            **{"hardware": world.first(lambda: planner.hardware.signature), "ranks": world.size},
-            **{"device": world.first(lambda: planner.hardware.model), "matmul_precision": settings.matmul_precision},
-            **{"sharded": planner.rehearsal.probe.strategy.lockstep, "share": planner.share},
+            "hardware": world.first(lambda: planner.hardware.signature),
+            "ranks": world.size,
+            "device": world.first(lambda: planner.hardware.model),
+            "matmul_precision": settings.matmul_precision,
+            "sharded": planner.rehearsal.probe.strategy.lockstep,
+            "share": planner.share,
         }
         lowered = world.first(self._read_limit)
         self.kept = stored is not None and stored["asked"] == self.asked

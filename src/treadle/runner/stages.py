@@ -119,7 +119,9 @@ class Stages:
         self._context.rollbacks[progress.stage] = [*progress.rollbacks, rollback]
         log.warning(
             "The loss spiked to %.4g at step %d. Rolling back to the last checkpoint, and passing over %d batches.",
-            *(spike.loss, spike.step, settings.rollback.skip),
+            spike.loss,
+            spike.step,
+            settings.rollback.skip,
         )
 
     def _write_final(self, weights: dict[str, Any], which: str | None, setup: Setup) -> None:

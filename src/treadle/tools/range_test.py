@@ -75,7 +75,9 @@ def lr_range(job: Any, *data: Any, plot: str | os.PathLike[str] | None = None, *
 
     groups = given(scratch.settings).get("optimizer", {}).get("groups", [])
     changes = {
-        **{"steps": _STEPS, "schedule": {"name": "range_test", "warmup": 0}, "optimizer.lr": _HIGHEST},
+        "steps": _STEPS,
+        "schedule": {"name": "range_test", "warmup": 0},
+        "optimizer.lr": _HIGHEST,
         "optimizer.groups": [{key: value for key, value in group.items() if key != "lr"} for group in groups],
     }
     with tempfile.TemporaryDirectory(prefix="treadle-range-") as home, suppress(DivergedError):

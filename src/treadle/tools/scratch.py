@@ -18,8 +18,17 @@ from treadle.task import Task
 from treadle.tracking.records import Observer
 
 _ALONE: dict[str, Any] = {
-    **{"devices": 1, "trackers": [], "mirror": None, "resume_from": None, "time_limit": None, "stages": []},
-    **{"early_stopping": None, "rollback": None, "profile": False, "quiet": True, "log_every": 1},
+    "devices": 1,
+    "trackers": [],
+    "mirror": None,
+    "resume_from": None,
+    "time_limit": None,
+    "stages": [],
+    "early_stopping": None,
+    "rollback": None,
+    "profile": False,
+    "quiet": True,
+    "log_every": 1,
 }
 
 
