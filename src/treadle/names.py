@@ -14,6 +14,11 @@ def plain(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
+def joined(module: str, key: str) -> str:
+    """The name of a module's attribute. The root module's own name is empty."""
+    return f"{module}.{key}".lstrip(".")
+
+
 def matches(name: str, pattern: str) -> bool:
     """Whether a shell-style pattern matches the name or one of the modules that hold it."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, pattern.rstrip(".") + ".*")

@@ -12,8 +12,15 @@ import threading
 import time
 from pathlib import Path
 
+MEETING = "TREADLE_MEETING"
+"""In the environment of a rank that Treadle started: the folder in which the ranks meet."""
 _M_MMAP_THRESHOLD = -3
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, n)]
+
+
+def heeded_signals() -> list[signal.Signals]:
+    """The stop signals to install handlers for. Under nohup, SIGHUP stays ignored."""
+    return [n for n in STOP_SIGNALS if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
 
 
 def usable_cores() -> int:

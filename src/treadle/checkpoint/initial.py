@@ -17,7 +17,7 @@ from treadle.checkpoint.reading import locate
 from treadle.checkpoint.tensors import Lazy, whole
 from treadle.checkpoint.weights import assign
 from treadle.errors import InputError, suggest
-from treadle.names import matches, plain, select
+from treadle.names import joined, matches, plain, select
 from treadle.redaction import without_credentials
 from treadle.supervised import Supervised
 
@@ -143,7 +143,7 @@ def _state_of(module: nn.Module) -> dict[str, Any]:
     for path, owner in module.named_modules():
         for name in owner._buffers:
             if name not in owner._non_persistent_buffers_set:
-                state.setdefault(f"{path}.{name}".lstrip("."), None)
+                state.setdefault(joined(path, name), None)
     return {plain(name): value for name, value in state.items()}
 
 

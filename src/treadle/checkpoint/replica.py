@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import shutil
-import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import xxhash
 from treadle.checkpoint import manifest
 from treadle.checkpoint.manifest import MANIFEST, folder_name
 from treadle.checkpoint.remote import MissingError, Remote
+from treadle.checkpoint.store import set_aside
 from treadle.errors import CheckpointError, TreadleError
 from treadle.files import durable, replacing, sync_folder
 
@@ -91,7 +91,7 @@ class Replica:
             # Oldest first: once the newest is here, the next start has no reason to fetch anything.
             for draft, final in ((d, self._run_dir / folder_of(k)) for k, d in drafts.items() if d.exists()):
                 if final.exists():
-                    final.rename(final.with_name(f"damaged-{final.name}-{time.time_ns()}"))
+                    set_aside(final)
                 draft.rename(final)
                 sync_folder(final.parent)
         finally:

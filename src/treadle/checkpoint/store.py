@@ -1,7 +1,6 @@
 """Writing checkpoints: copy to a reused buffer, write on a thread, sync, rename, and only then prune."""
 
 import contextlib
-import logging
 import shutil
 import threading
 import time
@@ -21,11 +20,14 @@ from treadle.files import durable, replacing, sync_folder, writing
 from treadle.trees import encode
 from treadle.world import World, is_sharded, local
 
-log = logging.getLogger(__name__)
-
 Parts = Mapping[str, Mapping[str, Any]]
 """Mappings of tensors and plain data, such as `{"model": state_dict}`. Each becomes a file."""
 Files = dict[str, dict[str, Tensor]]
+
+
+def set_aside(checkpoint: Path) -> None:
+    """Free a damaged checkpoint's name, without deleting what may still be of use."""
+    checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.time_ns()}"))
 
 
 def _host_buffer(like: Tensor) -> Tensor:
@@ -68,7 +70,7 @@ class Store:
         for leftover in (*self.folder.glob(".step-*.partial"), *self.folder.glob(".step-*.pruned")):
             shutil.rmtree(leftover)
         for path in (self.path(later) for later in steps_in(self.folder) if later > step):
-            path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+            set_aside(path)
 
     def save(
         self, step: int, parts: Parts, record: Any, last: int = 3, keep: Collection[int] = (), wait: bool = False

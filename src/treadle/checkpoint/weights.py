@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from treadle.checkpoint.tensors import Lazy, shard_for, whole, write_tensors
 from treadle.files import replacing
-from treadle.names import plain
+from treadle.names import joined, plain
 
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def assign(module: nn.Module, weights: Mapping[str, Any]) -> None:
     """Copy `weights`, tensors or `Lazy`, into the module. What they do not name stays as it is."""
     for prefix, owner in module.named_modules():
         for name, buffer in owner._buffers.items():  # A forward pass may have made or resized a buffer.
-            saved = weights.get(plain(f"{prefix}.{name}".lstrip(".")))
+            saved = weights.get(plain(joined(prefix, name)))
             if saved is not None and (buffer is None or buffer.shape != saved.shape):
                 device = next(module.parameters()).device
                 owner._buffers[name] = torch.empty(saved.shape, dtype=saved.dtype, device=device)

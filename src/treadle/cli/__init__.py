@@ -5,7 +5,7 @@ import signal
 import sys
 
 from treadle.errors import PAUSED, TreadleError
-from treadle.processes import STOP_SIGNALS
+from treadle.processes import MEETING, STOP_SIGNALS, heeded_signals
 
 
 def _leave(number: int, _: object) -> None:
@@ -14,15 +14,14 @@ def _leave(number: int, _: object) -> None:
 
 
 def main() -> None:
-    for number in STOP_SIGNALS:
-        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _leave)
+    for number in heeded_signals():
+        signal.signal(number, _leave)
     from treadle.cli.commands import app
 
     try:
         app()
     except TreadleError as error:
-        if "TREADLE_MEETING" not in os.environ:  # Rank 0 reports for the ranks that it started.
+        if MEETING not in os.environ:  # Rank 0 reports for the ranks that it started.
             print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.status)
     finally:

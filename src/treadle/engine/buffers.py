@@ -17,7 +17,7 @@ class Buffers:
             (owner._buffers, key)
             for prefix, owner in module.named_modules()
             for key, _ in owner._buffers.items()  # TorchScript's table cannot be iterated.
-            if key not in owner._non_persistent_buffers_set and chosen(names.plain(f"{prefix}.{key}".lstrip(".")))
+            if key not in owner._non_persistent_buffers_set and chosen(names.plain(names.joined(prefix, key)))
         ]
         self._marked: list[Tensor | None] = []
         self._copies: list[Tensor] = []

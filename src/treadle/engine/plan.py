@@ -150,7 +150,7 @@ class Planner:
         if self.hardware.device.type != "cpu":
             return flops > 1e8
         # A CPU pays for each cast, and builds new kernels for each new shape.
-        return not self.ragged and flops > 1e8 and limit * self.work.flops > 96 * sum(p.numel() for p in weights)
+        return not self.ragged and flops > 1e8 and flops > 96 * sum(p.numel() for p in weights)
 
     def _compiling_pays(self) -> bool:
         """Fusing saves about two trips of each activation through memory."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from treadle.processes import STOP_SIGNALS
+from treadle.processes import heeded_signals
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,10 @@ class Stop:
         self._warm = False
         self._open = False
         self._interrupted_at: float | None = None
+
+    @property
+    def signalled(self) -> bool:
+        return self.reason is not None and self.reason.startswith("SIG")
 
     def request(self, reason: str) -> None:
         if self.reason in (None, OBSERVER, TIME_LIMIT):  # A signal must still end the process.
@@ -82,7 +86,7 @@ class Stop:
         """A signal raises `Paused` inside this block, which must be one whose work can be thrown away."""
         self._open = True
         try:
-            if self.reason and self.reason.startswith("SIG"):
+            if self.signalled:
                 raise Paused
             yield
         finally:
@@ -105,11 +109,9 @@ class Stop:
 
     @contextmanager
     def listening(self) -> Iterator["Stop"]:
-        """Only the main thread can take signals. Under nohup, SIGHUP stays ignored."""
-        before = {}
-        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-                before[number] = signal.signal(number, self._handle)
+        """Only the main thread can take signals."""
+        numbers = heeded_signals() if threading.current_thread() is threading.main_thread() else []
+        before = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield self
         finally:

@@ -55,7 +55,7 @@ class MovingAverage:
         for prefix, owner in module.named_modules(remove_duplicate=False):
             for table in (owner._parameters, owner._buffers):
                 for key, tensor in table.items():
-                    name = names.plain(f"{prefix}.{key}".lstrip("."))
+                    name = names.plain(names.joined(prefix, key))
                     if tensor is None or not (tensor.requires_grad or table is owner._buffers):
                         continue
                     if name in chosen and first_names.setdefault(tensor, name) == name:

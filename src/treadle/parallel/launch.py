@@ -14,9 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from treadle.errors import PAUSED, InputError, TreadleError
+from treadle.processes import MEETING
 
-MEETING = "TREADLE_MEETING"
-"""In the environment of a rank that was started here: the folder in which the ranks meet."""
 PARENT = "TREADLE_PARENT"
 _GRACE = 5
 

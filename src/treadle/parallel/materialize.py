@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import InputError
+from treadle.names import joined
 from treadle.seeds import derive, seed_globals
 
 
@@ -31,7 +32,7 @@ def materialize(task: nn.Module, seed: int, within: Collection[nn.Module] | None
                         is_parameter = isinstance(tensor, nn.Parameter)
                         real[tensor] = nn.Parameter(blank, tensor.requires_grad) if is_parameter else blank
                     setattr(module, key, real[tensor])
-                    fresh.append((f"{name}.{key}".lstrip("."), module, key))
+                    fresh.append((joined(name, key), module, key))
     reset = set()
     for name, module in reversed(todo):
         seed_globals(derive(seed, "init", name))

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from treadle.errors import InputError, TreadleError
-from treadle.parallel.launch import MEETING, PARENT, Launcher, leave_note
-from treadle.processes import die_with, usable_cores
+from treadle.parallel.launch import PARENT, Launcher, leave_note
+from treadle.processes import MEETING, die_with, usable_cores
 from treadle.world import World
 
 

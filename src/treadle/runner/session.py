@@ -72,8 +72,7 @@ def _close(context: Context, stages: Stages, finished: bool) -> None:
                 context.outputs.mark(stages.progress.step, "finish" if finished else "pause", reason=stop.reason)
         if folder.mirror:
             left = max(stop.deadline - time.monotonic() - 0.5, 1.0)
-            signalled = stop.reason is not None and stop.reason.startswith("SIG")
-            patience = min(left, _MIRROR_GRACE) if signalled else left
+            patience = min(left, _MIRROR_GRACE) if stop.signalled else left
             folder.mirror.close(None if patience == float("inf") else patience)
         context.outputs.close(finished, stop.deadline - 0.5)
 
@@ -124,6 +123,6 @@ def run(
             stop.requeue()
         if stop.reason == "SIGINT":
             raise KeyboardInterrupt
-        if stop.reason and (stop.reason.startswith("SIG") or (stop.reason == JOB_END and not finished)):
+        if stop.signalled or (stop.reason == JOB_END and not finished):
             raise SystemExit(PAUSED)
     return Result(stages.progress.step, finished, dict(stages.progress.metrics), path)

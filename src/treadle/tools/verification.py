@@ -20,7 +20,7 @@ from treadle.engine.probe import Probe, short_examples
 from treadle.engine.rehearsal import Rehearsal
 from treadle.errors import ChangedRunError, DivergedError, InputError
 from treadle.job import Job
-from treadle.names import plain
+from treadle.names import joined, plain
 from treadle.run import load_weights
 from treadle.runner.environment import read_environment
 from treadle.runner.inputs import Inputs
@@ -118,7 +118,7 @@ def _loose_state(task: nn.Module) -> dict[str, Any]:
         for name, value in (vars(module) | unsaved).items():
             value = value.get_state() if isinstance(value, torch.Generator) else value
             if isinstance(value, (Tensor, int, float)) and name not in ("training", "current_step"):
-                found[f"{prefix}.{name}".lstrip(".")] = bytes(raw_bytes(value)) if isinstance(value, Tensor) else value
+                found[joined(prefix, name)] = bytes(raw_bytes(value)) if isinstance(value, Tensor) else value
     return found
 
 
