@@ -1,7 +1,7 @@
 """The errors that Treadle raises on purpose. Each message names the cause and the remedy."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 PAUSED = 75
 """Exit status of a run that stopped early and resumes when its command is run again (EX_TEMPFAIL)."""
@@ -46,6 +46,12 @@ def suggest(name: str, candidates: Iterable[str], cutoff: float = 0.6) -> str:
     by_folded = {candidate.casefold(): candidate for candidate in candidates}
     nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=cutoff)
     return f" Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
+
+
+def listed(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:
+    """The first few items, and how many more there are."""
+    more = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return separator.join([*map(str, items[:most]), *more])
 
 
 def brief(error: BaseException) -> str:

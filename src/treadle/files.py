@@ -42,10 +42,10 @@ def durable(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, remedy: str = _REMEDY) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is complete."""
     draft = path.with_name(f".{path.name}.partial")
-    with writing(path):
+    with writing(path, remedy):
         try:
             with durable(draft) as file:
                 yield file

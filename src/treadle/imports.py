@@ -1,9 +1,18 @@
-"""Finding what a setting names by its import path."""
+"""Finding what a setting names by its import path, and the packages of an extra."""
 
 import importlib
+import importlib.util
 from typing import Any
 
 from treadle.errors import InputError, suggest
+
+
+def require(extra: str, *modules: str) -> None:
+    """Refuse to go on without these top-level modules, which the extra installs. It imports none."""
+    for module in modules:
+        found = importlib.util.find_spec(module)
+        if found is None or found.origin is None:  # A mere folder of that name, such as `wandb`, is found too.
+            raise InputError(f"The package {module} is not installed. Run: pip install 'treadle[{extra}]'")
 
 
 def imported(path: str, setting: str) -> Any:

@@ -1,6 +1,7 @@
 """What a user writes: a module that turns a batch into its losses and metrics."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,6 +23,13 @@ class Task(nn.Module):
 
     current_step: int = 0
     """The number of steps that the run has taken. Anneal by it, and a resume continues the curve."""
+
+    wants_step_means: bool = False
+    """True asks for `step_means`, which costs a wait for the device in each step."""
+
+    step_means: Mapping[str, float] = MappingProxyType({})
+    """Inside `after_step`: the means of what `forward` returned, over the whole step and all ranks. A name whose
+    count was zero is absent."""
 
     def forward(self, batch: Any) -> Tensor | Mapping[str, Tensor | float]:
         """Scalar means over the batch: `loss`, or several `loss/<term>` to be summed, and any metrics."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from treadle.engine import tally
 from treadle.engine.buffers import Buffers
 from treadle.engine.hardware import autocast
 from treadle.engine.objective import Counts, Pass, Scalar, values_of, weigh
@@ -21,7 +22,7 @@ from treadle.optim.scaler import LossScale
 from treadle.parallel.strategy import Losses, Solo, local_norm
 from treadle.seeds import GENERATORS, derive, seed_globals
 from treadle.task import Task
-from treadle.world import local
+from treadle.world import World, local
 
 QUEUED_STEPS = 2
 """The steps that a GPU may still have to run when the host has gone on."""
@@ -46,7 +47,7 @@ class Stepper:
     device: torch.device
     seed: int
     precision: str = "fp32"
-    ranks: int = 1
+    world: World = field(default_factory=World)
     clip_norm: float | None = None
     scaler: LossScale | None = None
     averages: Sequence[MovingAverage] = ()
@@ -82,8 +83,12 @@ class Stepper:
                 weight.fill_(average.weight(step + 1))
         outcome = self.run(step, passes, totals, guard)
         if self._has_hook and not outcome.skipped:
+            if self.task.wants_step_means:
+                own = tally.tallies([outcome.measured], self.task.sums_losses)
+                vars(self.task)["step_means"] = tally.means(tally.over_ranks(own, self.world)[0])
             with torch.no_grad():
                 self.task.after_step(step + 1)
+            vars(self.task).pop("step_means", None)
         vars(self.task)["current_step"] = step + 1
         self.whole = True
         if self._untrained and (thawed := next((n for n, p in self._untrained if p.requires_grad), None)):
@@ -106,7 +111,7 @@ class Stepper:
         """The step's tensor work, which is all that a CUDA graph captures."""
         measured: list[Measured] = []
         losses: list[Tensor] = []
-        scale = self.ranks if self.scaler is None else self.scaler.scale * self.ranks
+        scale = self.world.size if self.scaler is None else self.scaler.scale * self.world.size
 
         def forward(each: Pass) -> Losses:
             if seeds:
@@ -149,7 +154,7 @@ class Stepper:
     @property
     def _checks_only(self) -> bool:
         """On a CPU, looking for non-finite values takes half as long as a norm that nothing needs."""
-        plain = self.clip_norm is None and self.scaler is None and self.ranks == 1
+        plain = self.clip_norm is None and self.scaler is None and self.world.size == 1
         return plain and self.optimizer.fused and not self.on_device
 
     def _gradients(self) -> list[Tensor]:
@@ -168,7 +173,7 @@ class Stepper:
             self._buffers.restore()
         else:
             self.optimizer.step()
-        if self.ranks > 1:
+        if self.world.size > 1:
             self.strategy.agree(self._shared_buffers.current())
         for average, weight in zip(self.averages, self._weights, strict=True):
             if self.on_device:

@@ -10,6 +10,7 @@ from treadle.loop.progress import Progress
 
 _LOWER = {"loss", "error", "err", "wer", "cer", "rmse", "mse", "mae", "nll", "perplexity", "ppl"}
 _HIGHER = {"accuracy", "acc", "auc", "auroc", "f1", "precision", "recall", "iou", "map", "r2", "bleu", "psnr", "dice"}
+_HIGHER |= {"r_value", "purity"}
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Goal:
     def of(cls, metric: str, mode: str, setting: str) -> "Goal":
         metric = metric if metric.startswith("val/") else f"val/{metric}"
         if mode == "auto":
-            words = set(re.split(r"[^a-z0-9]+", metric.lower()))
+            words = set(re.findall(r"r_value|[a-z0-9]+", metric.lower()))
             if not words & (_LOWER | _HIGHER):
                 raise InputError(f"Is a lower or a higher '{metric}' better? Set {setting}.mode to min or max.")
             mode = "min" if words & _LOWER else "max"

@@ -74,7 +74,7 @@ class Stage:
             device=self.context.hardware.device,
             seed=setup.inputs.seed,
             precision=plan.precision,
-            ranks=self.context.world.size,
+            world=self.context.world,
             clip_norm=self.settings.clip_norm,
             scaler=self._state.scaler,
             averages=list(self._state.averages.values()),

@@ -1,6 +1,5 @@
 """Sending a run's settings and metrics to TensorBoard, Weights & Biases and MLflow."""
 
-import importlib.util
 import json
 import logging
 import os
@@ -10,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import InputError, brief
+from treadle.imports import require, brief
 from treadle.redaction import without_secrets
 from treadle.tracking.trackers.link import Link
 
@@ -26,10 +25,7 @@ def check(specs: Sequence[Mapping[str, Any]]) -> None:
     for spec in specs:
         name = spec["name"]
         stores_here = name == "mlflow" and not (spec.get("tracking_uri") or os.getenv("MLFLOW_TRACKING_URI"))
-        for needed in (name, "sqlalchemy", "alembic") if stores_here else (name,):
-            found = importlib.util.find_spec(needed)
-            if found is None or found.origin is None:  # A folder of logs called `wandb` is found too.
-                raise InputError(f"trackers: {needed} is not installed. Run: pip install 'treadle[{name}]'")
+        require(name, name, *(("sqlalchemy", "alembic") if stores_here else ()))
 
 
 class Trackers:
