@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.imports import require, brief
+from treadle.errors import brief
+from treadle.imports import require
 from treadle.redaction import without_secrets
 from treadle.tracking.trackers.link import Link
 
