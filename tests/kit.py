@@ -207,3 +207,31 @@ def write_job(extra=""):
         "build: kit.build\npredict: kit.predict\nbatch_size: 8\nmodel: {width: 16}\ndata: {size: 40}\n" + extra
     )
     return "job.yaml"
+
+
+def corpus(size=48, seed=0):
+    """Sentences whose random batches are mostly padding, and their lengths."""
+    lengths = np.random.default_rng(seed).lognormal(2.5, 1.2, size).clip(1, 150).astype(int)
+    return sentences(lengths.tolist()), lengths
+
+
+class WideTagger(Tagger):
+    """Large enough for a re-cut to pay. It notes the shape of each training and validation pass."""
+
+    def __init__(self, dropout=0.0, dtype=torch.float64):
+        super().__init__()
+        blocks = (nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Dropout(dropout)) for _ in range(2))
+        self.net = nn.Sequential(nn.Embedding(5, 256), *blocks, nn.Linear(256, 5)).to(dtype)
+        self.shapes, self.validated = [], []
+
+    def forward(self, batch):
+        if self.training:
+            self.shapes.append(tuple(batch[0].shape))
+        return super().forward(batch)
+
+    def evaluate(self, batch):
+        self.validated.append(tuple(batch[0].shape))
+        return self(batch) | {"lengths": (batch[1] != -100).sum(1)}
+
+    def summarize(self, results):
+        return {"order": float(sum(place * int(length) for place, length in enumerate(results["lengths"])))}

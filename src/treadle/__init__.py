@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that the command line answers without importing torch.
 _HOMES = {
     "api": ["fit", "train"],
+    "checkpoint.initial": ["read_weights"],
     "config.schema": ["Section", "Settings"],
     "data.digest": ["fingerprint"],
     "data.manifest": ["Manifest"],
@@ -28,6 +29,7 @@ __all__ = [name for names in _HOMES.values() for name in names]
 if TYPE_CHECKING:
     from treadle.api import fit as fit
     from treadle.api import train as train
+    from treadle.checkpoint.initial import read_weights as read_weights
     from treadle.config.schema import Section as Section
     from treadle.config.schema import Settings as Settings
     from treadle.data.digest import fingerprint as fingerprint

@@ -25,7 +25,7 @@ def settings_for_fit(keywords: dict[str, Any]) -> Settings:
         raise InputError(
             "optimizer is an optimizer object. Describe it instead: optimizer={'name': 'adamw', 'lr': 1e-3}."
         )
-    if recipe_only := sorted(keywords.keys() & {"build", "predict"}):
+    if recipe_only := sorted(keywords.keys() & {"build", "predict", "exporters"}):
         raise InputError(f"{recipe_only[0]} belongs in a YAML file, since fit is given the task itself.")
     settings = validate(Settings, keywords)
     stages_of(settings)
@@ -59,11 +59,12 @@ def fit(
     return session.run(lambda *_: job, checked, type(task).__name__.lower(), began, observers, returns_task=True)
 
 
-def builder(settings: Settings) -> "Build":
-    """The `build` function of these settings. It gets the assets only if it has a parameter for them."""
+def builder(settings: Settings, evaluating: bool = False) -> "Build":
+    """The `build` function of these settings. It gets the assets and `evaluating` if it has parameters for them."""
     function = imported(settings.build or "", "build")
-    takes_assets = len(inspect.signature(function).parameters) > 1
-    return lambda settings, assets: function(settings, assets) if takes_assets else function(settings)
+    parameters = dict(inspect.signature(function).parameters)
+    keywords = {"evaluating": evaluating} if parameters.pop("evaluating", None) else {}
+    return lambda settings, assets: function(*(settings, assets)[: len(parameters)], **keywords)
 
 
 def job_name(path: Path) -> str:

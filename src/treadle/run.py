@@ -1,5 +1,6 @@
 """Using a run after, or while, it trains: its weights, evaluation, prediction and export."""
 
+import copy
 import json
 import os
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ from treadle.checkpoint.reading import locate, steps_in
 from treadle.checkpoint.tensors import whole
 from treadle.checkpoint.weights import write_weights
 from treadle.config.schema import Settings
-from treadle.errors import InputError
+from treadle.engine.plan import Plan
+from treadle.errors import InputError, suggest
 from treadle.imports import imported
 from treadle.runner.environment import read_environment
 from treadle.runner.folder import ABOUT_WEIGHTS, WEIGHTS
@@ -41,9 +43,15 @@ class Run:
         else:
             record = self._checkpoint.record
             self.path = self._checkpoint.path.absolute().parent.parent
-            about = {"settings": record["identity"]["settings"], "assets": record["assets"]}
+            progress = record["progress"]
+            current = record["final"] or progress["validated"] == progress["step"]
+            metrics = {name: v for name, v in progress["metrics"].items() if current and name.startswith("val/")}
+            about = {"settings": record["identity"]["settings"], "assets": record["assets"], "metrics": metrics}
         self._stored: dict[str, Any] = about["settings"]
         self.assets: dict[str, Any] = about["assets"]
+        self.metrics: dict[str, float] = about.get("metrics", {})
+        """The validation metrics of `weights()`; empty if those were not validated."""
+        self._overrides: Sequence[str] = ()
 
     def _revised(self, overrides: Sequence[str] = ()) -> Settings:
         from treadle.config.compose import add_import_paths, revise
@@ -57,7 +65,9 @@ class Run:
         environment = read_environment(self.path)
         origin = Path(environment.get("directory", "."))
         add_import_paths(Path.cwd(), Path(environment.get("source", "x")).parent, origin)
-        return revise(self._stored | {"devices": 1, "device": "auto", "mirror": None}, overrides, origin)
+        return revise(
+            self._stored | {"devices": 1, "device": "auto", "mirror": None}, [*self._overrides, *overrides], origin
+        )
 
     @property
     def settings(self) -> Any:
@@ -93,20 +103,33 @@ class Run:
             raise InputError(f"Cannot write {output}. Give a file's path in a folder that exists.")
         write_weights(output, weights)
 
+    def export_as(self, format: str, output: PathLike, which: str = "final") -> None:
+        """Write the model in one of the formats that the run's recipe or YAML file lists as `exporters`."""
+        exporters = self._revised().exporters
+        if format not in exporters:
+            known = ", ".join(["safetensors", *exporters])
+            raise InputError(f"This run has no format '{format}'.{suggest(format, exporters)} It has {known}.")
+        imported(exporters[format], f"exporters.{format}")(self, Path(output), which)
+
     def evaluate(self, overrides: Sequence[str] = (), which: str = "final") -> dict[str, float]:
         """The validation metrics, on the run's own validation data or on those that the overrides name."""
         from treadle.runner.evaluation import evaluate_weights
 
         settings = self._revised(overrides)
-        return evaluate_weights(builder(settings), settings, self.assets, self._lazy(which), self._step)
+        recut = Plan.stored(self._checkpoint.record["plan"]["chosen"]).recut if self._checkpoint else None
+        return evaluate_weights(
+            builder(settings, evaluating=True), settings, self.assets, self._lazy(which), self._step, recut
+        )
 
     @property
     def _step(self) -> int:
         return self._checkpoint.step if self._checkpoint else 0
 
-    def predict(self, source: PathLike, output: PathLike | None = None) -> Any:
-        """Call the `predict` function of the run's recipe or YAML file."""
-        settings = self._revised()
+    def predict(self, source: PathLike, output: PathLike | None = None, overrides: Sequence[str] = ()) -> Any:
+        """Call the `predict` function of the run's recipe or YAML file, with `settings` under the overrides."""
+        run = copy.copy(self)
+        run._overrides = overrides
+        settings = run._revised()
         if settings.predict is None:
             raise InputError("This run has no predict function. Name one in its YAML file: 'predict: module.function'.")
-        return imported(settings.predict, "predict")(self, Path(source), None if output is None else Path(output))
+        return imported(settings.predict, "predict")(run, Path(source), None if output is None else Path(output))

@@ -54,6 +54,9 @@ class Task(nn.Module):
         """Whole-set metrics, from the averaged and joined values of `evaluate`."""
         return {}
 
+    def before_stage(self) -> None:
+        """Called without gradients when a run or a stage starts afresh, once its initial weights are loaded."""
+
     def after_step(self, step: int) -> None:
         """Called without gradients after each update that was applied; the first `step` is 1."""
 

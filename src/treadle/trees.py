@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import PurePath
 from typing import Any
@@ -46,6 +47,27 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
     map_tensors(note, tree)
     return found
+
+
+def same_leaves(first: Any, second: Any) -> bool:
+    leaves: tuple[list[Any], list[Any]] = [], []
+    for tree, found in zip((first, second), leaves, strict=True):
+        map_tensors(found.append, tree, found.append)
+    pairs = zip(*leaves, strict=False)
+    return len(leaves[0]) == len(leaves[1]) and all(
+        torch.equal(a, b) if isinstance(a, Tensor) else np.array_equal(a, b) for a, b in pairs
+    )
+
+
+def size_of(tree: Any) -> int:
+    """The numbers and characters that it holds."""
+    sizes: list[int] = []
+
+    def note(leaf: Any) -> None:
+        sizes.append(len(leaf) if isinstance(leaf, (str, bytes)) else math.prod(getattr(leaf, "shape", ())))
+
+    map_tensors(note, tree, note)
+    return sum(sizes)
 
 
 def to_device(tree: Any, device: torch.device) -> Any:

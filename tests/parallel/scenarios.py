@@ -70,6 +70,12 @@ def troubled(folder, trouble, **settings):
     return treadle.fit(Troubled(trouble), kit.points(dtype=torch.float64), run_dir=folder, **settings)
 
 
+def recut(folder, **settings):
+    data, lengths = kit.corpus()
+    settings |= {"collate": kit.pad, "batch_size": 31, "steps": 2, "optimizer": kit.SGD}
+    return treadle.fit(kit.WideTagger(), data, data[:37], run_dir=folder, **{"lengths": lengths} | settings)
+
+
 def equalities(devices):
     for strategy in ("ddp", "fsdp"):
         layout = {"devices": devices, "strategy": strategy}
@@ -78,6 +84,7 @@ def equalities(devices):
             task, corpus(), corpus(), run_dir=f"{strategy}-cut", micro_batch=2, recompute=True, **ELASTIC, **layout
         )
         kit.assert_same(task.state_dict(), treadle.load_weights(f"{strategy}-cut"))
+        recut(f"{strategy}-recut", **layout)
         sparse = ELASTIC | {"batch_size": 1}
         treadle.fit(kit.Tagger(), corpus(), run_dir=f"{strategy}-empty", **sparse, **layout)
         sets = {"seven": range(7), "one": range(1)}

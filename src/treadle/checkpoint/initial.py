@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -109,6 +110,11 @@ def load_initial(
         log.warning("Left as they were, since the file lacks them: %s.", _listing(fresh))
     if unused:
         log.warning("In the file, but not used: %s.%s", _listing(unused), f" {hint}" if count else "")
+
+
+def read_weights(source: str | os.PathLike[str]) -> dict[str, Any]:
+    """The state dict in any file, folder or `hf://` address that `init_from` takes, read as safely."""
+    return dict(whole(_read(os.fspath(source), "")))
 
 
 def _read(source: str, prefix: str) -> Mapping[str, Any]:

@@ -24,7 +24,7 @@ Recipe = Annotated[
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="The file to write.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="The file or folder to write.")]
 Weights = Annotated[str, typer.Option(help="final, last, best, average, ema, or a moving average's name.")]
 
 
@@ -72,9 +72,14 @@ def evaluate(run: RunPath, overrides: Overrides = None, weights: Weights = "fina
 
 
 @app.command()
-def predict(run: RunPath, source: Annotated[Path, typer.Argument(metavar="INPUT")], output: Output = None) -> None:
+def predict(
+    run: RunPath,
+    source: Annotated[Path, typer.Argument(metavar="INPUT")],
+    overrides: Overrides = None,
+    output: Output = None,
+) -> None:
     """Apply a run's model to new data."""
-    treadle.Run(run).predict(source, output)
+    treadle.Run(run).predict(source, output, overrides or [])
 
 
 @app.command()
@@ -83,11 +88,16 @@ def export(
     output: Output = None,
     weights: Weights = "final",
     module: Annotated[str, typer.Option(help="Only this submodule, such as model, under its own names.")] = "",
+    format: Annotated[str, typer.Option(help="safetensors, or one of the recipe's, such as funasr.")] = "safetensors",
 ) -> None:
-    """Write a run's weights as safetensors that plain PyTorch loads."""
+    """Write a run's weights as safetensors that plain PyTorch loads, or in another tool's format."""
     opened = treadle.Run(run)
-    output = output or opened.path / f"{weights}.safetensors"
-    opened.export(output, weights, module)
+    if format == "safetensors":
+        opened.export(output := output or opened.path / f"{weights}.safetensors", weights, module)
+    elif module:
+        raise treadle.InputError("--module goes with safetensors only. Leave it out.")
+    else:
+        opened.export_as(format, output := output or opened.path / format, weights)
     _say(f"Wrote the {weights} weights to {output}.")
 
 

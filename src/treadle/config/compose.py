@@ -139,13 +139,19 @@ def compose(path: Path, words: Sequence[str] = ()) -> Settings:
     return _settle(typing.cast(dict[str, Any], resolved), overrides, merge({}, in_file))
 
 
+def _rooted(value: Any, origin: Path) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_rooted(item, origin) for item in value]
+    # Without a schema to say which values are paths, take those that look like one and exist.
+    is_path = isinstance(value, Path) or (isinstance(value, str) and re.search(r"[./]\w", value))
+    return str(origin / value) if is_path and os.path.exists(origin / value) else value  # noqa: PTH110 - never raises
+
+
 def revise(stored: dict[str, Any], words: Sequence[str], origin: Path) -> Settings:
     """A run's stored settings under overrides. Its relative data paths start at `origin`."""
     values: dict[str, Any] = stored | {"stages": []}
     for key, value in flatten({"data": validate(schema_of(stored["build"]), values).model_dump()["data"]}).items():
-        # Without a schema to say which values are paths, take those that look like one and exist.
-        is_path = isinstance(value, Path) or (isinstance(value, str) and re.search(r"[./]\w", value))
-        if is_path and os.path.exists(origin / value):  # noqa: PTH110 - never raises, as Path.exists may
-            values = assign(values, key, str(origin / value))
+        if (rooted := _rooted(value, origin)) != value:
+            values = assign(values, key, rooted)
     overrides = [Override.parse(word) for word in words]
     return _settle(_apply(values, overrides), overrides, stored)

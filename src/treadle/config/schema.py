@@ -296,6 +296,8 @@ class Settings(Section):
     """The import path of the function that makes the job from these settings."""
     predict: str | None = None
     """The import path of the function behind `treadle predict`."""
+    exporters: dict[str, str] = {}
+    """For `treadle export --format NAME`: import paths of functions of `(run, output, which)`, by name."""
     model: Any = Field(default_factory=OpenSection)
     """Whatever `build` needs to make the model."""
     data: Any = Field(default_factory=OpenSection)

@@ -33,6 +33,10 @@ class Cut:
         """This rank's passes, as positions in `ids`. There are none if its share is empty."""
         return list(_stretches(len(ids), self.limit, self.rank, self.ranks))
 
+    def rung(self, ids: Ids) -> int | None:
+        """The id of a longer example to pad a pass to, if any."""
+        return None
+
     def most_passes(self, ids: Ids) -> int:
         """The number of passes on the rank that has most."""
         return -(-len(ids) // (self.ranks * self.limit))

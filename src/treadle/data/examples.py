@@ -1,5 +1,6 @@
 """From ids to a collated batch, with each example's randomness seeded by its place."""
 
+import copy
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 from treadle.data.order import Ids
 from treadle.errors import ExampleError, InputError, brief
 from treadle.seeds import derive, seed_globals, watched
+from treadle.trees import map_tensors, same_leaves, tensors_in
 
 
 def check_dataset(dataset: Any, name: str) -> None:
@@ -43,11 +45,15 @@ class Examples:
         self.dataset, self.name = dataset, name
         self._collate, self._seed = collate, seed
         self._used: set[str] = set()
+        self._rungs: dict[int, list[Any]] = {}
         self.on_read: Callable[[int], None] | None = None
         """Told each id just before it is read."""
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    def collated_by(self, collate: Callable[[list[Any]], Any]) -> "Examples":
+        return Examples(self.dataset, collate, self._seed, self.name)
 
     def read(self, ids: Ids, places: Ids) -> list[Any]:
         # Seeding three generators costs more than reading most examples. So seed only those that the
@@ -88,11 +94,29 @@ class Examples:
             self._collate(examples)
         return bool(used)
 
-    def batch(self, ids: Ids, places: Ids) -> Any:
+    def pads_like(self, ids: Ids, rung: int) -> bool:
+        """Whether the batch that is padded to `rung` holds the plain one, and only more at the end of each row."""
+        if self._collate is None:
+            return False
+        try:
+            plain, padded = self.batch(ids, ids), self.batch(ids, ids, rung)
+            corners = (tuple(map(slice, tensor.shape)) for tensor in tensors_in(plain))
+            inner = map_tensors(lambda tensor: tensor[next(corners)], padded)
+            rows = {len(tensor) for tensor in tensors_in([plain, padded])}
+            return rows == {len(ids)} and same_leaves(plain, inner)
+        except Exception:
+            return False
+
+    def batch(self, ids: Ids, places: Ids, rung: int | None = None) -> Any:
+        """With a `rung`, padded as if that example were in it."""
         examples = self.read(ids, places)
+        if rung is not None and rung not in self._rungs:
+            self._rungs[rung] = self.read(np.array([rung]), np.array([rung]))
         if self._collate is not None:
             seed_globals(derive(self._seed, "collate", int(places[0])))
-            return self._collate(examples)
+            if rung is None:
+                return self._collate(examples)
+            return map_tensors(lambda rows: rows[:-1], self._collate([*examples, *copy.deepcopy(self._rungs[rung])]))
         try:
             return default_collate(examples)
         except (RuntimeError, TypeError) as error:
@@ -116,7 +140,7 @@ class TensorExamples(Examples):
     def keep_on(self, device: torch.device) -> None:
         self.tensors = [tensor.to(device) for tensor in self.tensors]
 
-    def batch(self, ids: Ids, places: Ids) -> Any:
+    def batch(self, ids: Ids, places: Ids, rung: int | None = None) -> Any:
         index = torch.from_numpy(ids if self.rows is None else self.rows[ids])
         if not self.tensors[0].is_cpu:
             index = index.to(self.tensors[0].device, non_blocking=self.tensors[0].is_cuda)

@@ -24,7 +24,7 @@ from treadle.errors import ExampleError, InputError, brief
 from treadle.processes import STOP_SIGNALS, die_with, own_file_offsets
 
 T = TypeVar("T")
-Request = list[tuple[Ids, Ids]]
+Request = list[tuple[Ids, Ids, int | None]]
 """The ids and places of several batches."""
 
 
@@ -38,7 +38,7 @@ def _serve(examples: Examples, requests: Any, results: Connection, reading: Any,
     while True:
         request = requests.get()
         try:
-            results.send([examples.batch(ids, places) for ids, places in request])
+            results.send([examples.batch(*part) for part in request])
         except InputError as error:
             results.send(InputError(str(error)))
         except Exception as error:  # As text, since the user's exception may not survive the pipe.
@@ -82,7 +82,7 @@ class _Worker:
             raise result
         if result is None:
             self._process.join(1)
-            ids = [int(index) for batch, _ in request for index in batch]
+            ids = [int(index) for batch, *_ in request for index in batch]
             where = f"example {self._reading.value}" if self._reading.value >= 0 else f"examples {ids}"
             raise ExampleError(
                 f"A loader worker died (exit code {self._process.exitcode}) while reading {where} of "

@@ -10,8 +10,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from treadle.data.cut import Cut
 from treadle.data.loader import Loaded, Loader, Piece
 from treadle.data.order import Ids
+from treadle.data.recut import LengthCut
 from treadle.data.stream import Draw
 from treadle.engine import tally
 from treadle.engine.buffers import buffers_kept
@@ -26,7 +28,10 @@ from treadle.world import World
 
 Fetch = Callable[[Iterator[Loaded]], Loaded]
 """Takes the next item. It may raise instead, on all ranks alike, to abandon the evaluation."""
-Records = list[tuple[int, dict[str, Any]]]
+Records = list[tuple[list[int], dict[str, Any]]]
+"""What passes returned for `summarize`, each with its examples' places."""
+_SORTED_PASSES = 4
+"""The full passes whose examples a re-cut sorts together. A pause waits for as many."""
 
 
 def _for_numpy(tensor: Tensor) -> Tensor:
@@ -34,17 +39,23 @@ def _for_numpy(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.dtype.itemsize < 4 else tensor
 
 
-def _joined(records: Records) -> dict[str, Any]:
-    columns: dict[str, list[Any]] = {}
-    for _, record in sorted(records, key=lambda item: item[0]):
+def _joined(records: Records, recut: bool) -> dict[str, Any] | None:
+    """In the order of the set. After a re-cut that takes one item for each example, and else this is None."""
+    columns: dict[str, list[tuple[list[int], Any]]] = {}
+    for places, record in sorted(records, key=lambda item: item[0]):
         for name, part in record.items():
-            columns.setdefault(name, []).append(part)
-    return {
-        name: torch.cat(parts)
-        if all(isinstance(part, Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts)
-        else [item for part in parts for item in part]
-        for name, parts in columns.items()
-    }
+            columns.setdefault(name, []).append((places, part))
+    joined: dict[str, Any] = {}
+    for name, column in columns.items():
+        parts = [part for _, part in column]
+        stacks = all(isinstance(part, Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts)
+        items = joined[name] = torch.cat(parts) if stacks else [item for part in parts for item in part]
+        if recut:
+            if any(len(places) != len(part) for places, part in column):
+                return None
+            order = torch.tensor([place for places, _ in column for place in places]).argsort()
+            joined[name] = items[order] if isinstance(items, Tensor) else [items[index] for index in order.tolist()]
+    return joined
 
 
 def _from_all_ranks(records: Records, world: World) -> Records:
@@ -66,23 +77,31 @@ class Evaluator:
     world: World
     strategy: Solo
     seed: int
+    share: int
+    """A rank's part of a training step."""
 
     def __call__(self, precision: str, fetch: Fetch = next) -> dict[str, float]:
         """The metrics, the same on every rank. It leaves the task in evaluation mode."""
         self.task.eval()
         while True:
+            cut = self.loader.cut
             try:
                 with torch.no_grad(), buffers_kept(self.task):
-                    return self._run(precision, fetch)
+                    if (metrics := self._run(precision, fetch)) is not None:
+                        return metrics
+                cut = Cut(min(cut.limit, self.share), cut.rank, cut.ranks)
             except Exception as error:
-                if self.loader.cut.limit == 1 or self.world.size > 1 or not is_out_of_memory(error):
+                if cut.limit == 1 or self.world.size > 1 or not is_out_of_memory(error):
                     raise
+                cut = replace(cut, limit=cut.limit // 2)
             finally:
                 self.strategy.release()
-            self.loader = replace(self.loader, cut=replace(self.loader.cut, limit=self.loader.cut.limit // 2))
+            self.loader = replace(self.loader, cut=cut)
 
-    def _run(self, precision: str, fetch: Fetch) -> dict[str, float]:
-        size = self.loader.cut.limit * self.world.size
+    def _run(self, precision: str, fetch: Fetch) -> dict[str, float] | None:
+        """None if it was re-cut, and what `summarize` needs cannot be put back in order."""
+        recut = isinstance(self.loader.cut, LengthCut)
+        size = min(self.loader.cut.limit, self.share) * self.world.size * (_SORTED_PASSES if recut else 1)
         draws = [Draw(start, self.ids[start : start + size]) for start in range(0, len(self.ids), size)]
         total: tally.Tally = {}
         pending: list[tally.Measured] = []
@@ -94,14 +113,15 @@ class Evaluator:
                     measured, record = self._batch(piece, place, precision)
                     if place >= 0:
                         pending.append(measured)
-                        records += [(place, record)] if record else []
+                        records += [((draw.start + piece.positions).tolist(), record)] if record else []
                 if len(pending) >= 256 or draw is draws[-1]:
                     tally.add(total, tally.tallies([pending], self.task.sums_losses)[0])
                     pending = []
         metrics = tally.means(tally.over_ranks([total], self.world)[0])
         if self.task.overrides("summarize"):
-            results = {**metrics, **_joined(_from_all_ranks(records, self.world))}
-            metrics |= {name: float(value) for name, value in self.task.summarize(results).items()}
+            if (joined := _joined(_from_all_ranks(records, self.world), recut)) is None:
+                return None
+            metrics |= {name: float(value) for name, value in self.task.summarize(metrics | joined).items()}
         return metrics
 
     def _batch(self, piece: Piece, place: int, precision: str) -> tuple[tally.Measured, dict[str, Any]]:

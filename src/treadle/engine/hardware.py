@@ -59,6 +59,10 @@ def _host_memory() -> int:
     return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())])
 
 
+RATES = {"cpu": (1e11, 1e10), "cuda": (1e14, 1e12), "mps": (3e12, 1e11)}
+"""Rough rates of arithmetic and of memory traffic. Fixed figures keep a plan the same in every run."""
+
+
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device

@@ -2,7 +2,8 @@
 
 import logging
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ import torch
 from torch import nn
 
 from treadle.data.examples import Examples, TensorExamples
+from treadle.data.recut import Recut
 from treadle.engine import fastpaths
-from treadle.engine.hardware import Hardware
+from treadle.engine.hardware import RATES, Hardware
 from treadle.engine.objective import counts_on_device
 from treadle.engine.probe import Work
+from treadle.engine.recutting import Recutter
 from treadle.engine.rehearsal import Rehearsal
 from treadle.errors import InputError
 from treadle.processes import is_daemon, usable_cores
@@ -23,8 +26,6 @@ from treadle.world import World, local
 
 log = logging.getLogger(__name__)
 
-# Rough rates of arithmetic and of memory traffic. Fixed figures keep the choice the same in every run.
-_RATES = {"cpu": (1e11, 1e10), "cuda": (1e14, 1e12)}
 _COMPILE_SECONDS = 60
 
 
@@ -37,10 +38,16 @@ class Plan:
     channels_last: Any
     compile: Any
     cuda_graph: Any
+    recut: Recut | None = None
+
+    @classmethod
+    def stored(cls, fields: Mapping[str, Any]) -> "Plan":
+        return replace(cls(**fields), recut=Recut(**fields["recut"]) if fields.get("recut") else None)
 
     def describe(self, share: int) -> list[str]:
         paths = {"channels-last": self.channels_last, "compiled": self.compile, "CUDA graph": self.cuda_graph}
         cut = [f"micro-batches of {self.micro_batch}"] if self.micro_batch < share else []
+        cut += ["re-cut by length" + ", in few shapes" * self.recut.few_shapes] if self.recut else []
         return [self.precision, *cut, *(name for name, on in paths.items() if on)]
 
 
@@ -102,16 +109,18 @@ class Planner:
     """The most examples that a rank has in a step."""
     steps: int
     ragged: bool
+    recutter: Recutter | None = None
+    """None without lengths."""
 
     def choose(self, wish: Plan) -> Plan:
         """Settle each `auto`, and drop the fast paths that fail their rehearsal."""
         sharded = self.rehearsal.probe.strategy.lockstep
-        limit = min(self.share, self._fitting() if wish.micro_batch == "auto" else wish.micro_batch)
-        limit = min(self.world.gather(limit))
+        most = min(self.world.gather(self._fitting() if wish.micro_batch == "auto" else wish.micro_batch))
+        limit = min(self.share, most)
         self.check_cut(limit)
-        precision = wish.precision
-        if precision == "auto":
-            precision = "bf16" if self._passes("bf16", self._bf16_pays(limit)) else "fp32"
+        most = min(most, self.share * self.world.size)  # A rank with short examples takes more than its share.
+        recut = self._recut(most, limit)
+        precision, recut = self._precision(wish.precision, limit, recut)
         channels_last = wish.channels_last and not sharded and bool(fastpaths.convolutions(self.task))
         if channels_last and wish.channels_last == "auto":
             kind = self.hardware.device.type
@@ -124,9 +133,32 @@ class Planner:
         if compile_ and (wish.compile == "auto" or self.world.size > 1):
             compile_ = self._passes("compile", True)
         self.rehearsal.forget()
-        can_capture = self.hardware.device.type == "cuda" and self.world.size == 1 and limit == self.share
+        one_pass = self.world.size == 1 and limit == self.share and not recut
         static = self.task.static and not self.ragged and not compile_ if wish.cuda_graph == "auto" else wish.cuda_graph
-        return Plan(precision, limit, channels_last, compile_, bool(can_capture and static))
+        captures = bool(self.hardware.device.type == "cuda" and one_pass and static)
+        return Plan(precision, most if recut else limit, channels_last, compile_, captures, recut)
+
+    def _recut(self, most: int, even_limit: int) -> Recut | None:
+        if self.recutter is None:
+            return None
+        recut = self.recutter.terms(self._fitting())
+        if not self.recutter.pays(recut, most, even_limit):
+            return None
+        coupled = "the examples interact (BatchNorm or couples_examples)" if is_coupled(self.task) else None
+        if objection := coupled or self.recutter.objection(even_limit):
+            log.warning("Not re-cutting by length, which would be faster: %s.", objection)
+        return None if objection else recut
+
+    def _precision(self, wish: str, limit: int, recut: Recut | None) -> tuple[str, Recut | None]:
+        """In half precision a CPU builds new kernels for each new shape, so there the re-cut keeps to a few."""
+        halves = wish in ("bf16", "fp16") or (wish == "auto" and self._bf16_pays(limit, few_shapes=True))
+        rounded = None
+        if recut and self.recutter and all(self.world.gather(halves and self.hardware.device.type == "cpu")):
+            rounded = replace(recut, few_shapes=True) if self.recutter.can_round() else None
+        if wish == "auto":
+            few_shapes = bool(rounded if recut else self.recutter and self.recutter.has_few_shapes())
+            wish = "bf16" if self._passes("bf16", self._bf16_pays(limit, few_shapes)) else "fp32"
+        return wish, rounded if rounded and wish in ("bf16", "fp16") else recut
 
     def _no_compiler(self) -> str | None:
         return fastpaths.compiler_missing(self.hardware.device)
@@ -142,7 +174,7 @@ class Planner:
         room = 0.85 * self.hardware.memory - state_bytes(self.task)
         return max(1, int(room // max(1.5 * self.work.activation_bytes, 1)))
 
-    def _bf16_pays(self, limit: int) -> bool:
+    def _bf16_pays(self, limit: int, few_shapes: bool) -> bool:
         weights = list(self.task.parameters())
         if "bf16" not in self.hardware.precisions or any(p.dtype != torch.float32 for p in weights):
             return False
@@ -150,13 +182,14 @@ class Planner:
         if self.hardware.device.type != "cpu":
             return flops > 1e8
         # A CPU pays for each cast, and builds new kernels for each new shape.
-        return not self.ragged and flops > 1e8 and flops > 96 * sum(p.numel() for p in weights)
+        least = 1e8 if not self.ragged else 3e9 if few_shapes else 5e10
+        return flops > least and flops > 96 * sum(p.numel() for p in weights)
 
     def _compiling_pays(self) -> bool:
         """Fusing saves about two trips of each activation through memory."""
-        if self.hardware.device.type not in _RATES or self.ragged:
+        if self.hardware.device.type == "mps" or self.ragged:
             return False
-        arithmetic, traffic = _RATES[self.hardware.device.type]
+        arithmetic, traffic = RATES[self.hardware.device.type]
         saved = 2 * self.share * self.work.activation_bytes / traffic
         step = self.share * self.work.flops / arithmetic + 3 * saved
         worthwhile = saved > 0.1 * step and saved > (5e-3 if self.hardware.device.type == "cpu" else 5e-4)

@@ -35,7 +35,8 @@ def short_examples(dataset: Any, lengths: Ids | None) -> Ids:
     ids = order_of(dataset, SEED, 32)(np.arange(min(len(dataset), 32)))  # One batch, so they can be collated.
     if lengths is None or len(ids) <= 8:
         return ids[:8]
-    ids = ids[np.argsort(lengths[ids], kind="stable")][: max(8, len(ids) // 2)]
+    ids = ids[np.argsort(lengths[ids], kind="stable")]
+    ids = ids[: max(8, len(ids) // 2, 1 + int((lengths[ids] > lengths[ids[0]]).argmax()))]
     return ids[np.linspace(0, len(ids) - 1, 8).astype(int)[[0, 7, 2, 5, 1, 6, 3, 4]]]
 
 
@@ -45,6 +46,8 @@ class Work:
 
     flops: float
     activation_bytes: float
+    layers: int
+    """The calls of layers in a pass, however many examples it has."""
 
 
 @dataclass
@@ -63,13 +66,13 @@ class Probe:
     """Whether the task or its collation draws random numbers even with dropout off."""
 
     def __post_init__(self) -> None:
-        self._batches: dict[bytes, Any] = {}
+        self._batches: dict[tuple[bytes, int | None], Any] = {}
 
-    def make_pass(self, ids: Ids) -> Pass:
-        if ids.tobytes() not in self._batches:
+    def make_pass(self, ids: Ids, rung: int | None = None) -> Pass:
+        if (key := (ids.tobytes(), rung)) not in self._batches:
             with preserved(torch.device("cpu")):  # Reading seeds the generators, and happens only once.
-                self._batches[ids.tobytes()] = self.examples.batch(ids, ids)
-        batch = map_tensors(Tensor.clone, self._batches[ids.tobytes()])  # A task may change its batch in place.
+                self._batches[key] = self.examples.batch(ids, ids, rung)
+        batch = map_tensors(Tensor.clone, self._batches[key])  # A task may change its batch in place.
         return Pass(to_device(batch, self.device), count(self.task, batch, len(ids)))
 
     @property
@@ -151,10 +154,11 @@ class Probe:
         return self.within_memory(self._measure)
 
     def _measure(self) -> Work:
-        flops = activations = 0
+        flops = activations = layers = 0
 
         def note(module: nn.Module, _: Any, output: Any) -> None:
-            nonlocal flops, activations
+            nonlocal flops, activations, layers
+            layers += not module._modules
             outputs = [t for t in tensors_in(output) if t.layout is torch.strided and not t.is_nested]
             activations += sum(tensor.nbytes for tensor in outputs) if not module._modules else 0
             weights = sum(p.numel() for p in module.parameters(recurse=False) if p.ndim > 1)
@@ -175,7 +179,7 @@ class Probe:
                     "The loss does not depend on any trainable parameter. Return it as a tensor, without "
                     ".item(), .detach() or torch.no_grad(), and leave some parameters unfrozen."
                 )
-        return Work(flops / len(ids), activations / len(ids))
+        return Work(flops / len(ids), activations / len(ids), layers)
 
     def reading(self, ids: list[int] | None = None) -> dict[str, Any]:
         """The losses of the current weights, as JSON data to store with them; empty if no rerun could match."""

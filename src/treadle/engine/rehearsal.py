@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -32,9 +32,16 @@ class Rehearsal:
     def __init__(self, probe: Probe, world: World) -> None:
         self.probe, self._world = probe, world
         self._plain: Trial | None = None
+        self._cut_errors: dict[int, float | None] = {}
+        self.takes_any_cut = True
+        """False once `cut_error` has seen the task fail on a part of a batch."""
 
     def trial(
-        self, groups: Sequence[Ids], precision: str | None = None, call: Callable[..., Any] | None = None
+        self,
+        groups: Sequence[Ids],
+        precision: str | None = None,
+        call: Callable[..., Any] | None = None,
+        rung: int | None = None,
     ) -> Trial:
         """The loss and gradient of one step made of these passes."""
         probe, total = self.probe, 0.0
@@ -49,7 +56,7 @@ class Rehearsal:
             return loss, idle
 
         with probe.traceless(eager=call is None), torch.enable_grad():
-            passes = [probe.make_pass(ids) for ids in groups]
+            passes = [probe.make_pass(ids, rung) for ids in groups]
             totals = add_counts([each.counts for each in passes])
             try:
                 for each in passes:
@@ -73,17 +80,35 @@ class Rehearsal:
         errors = math.sqrt(totals["error"] / totals["size"]), totals["shift"] / totals["loss"]
         return max(errors) if all(map(math.isfinite, errors)) else math.inf
 
+    def _reference(self) -> Trial:
+        probe = self.probe
+        self._plain = self._plain or probe.within_memory(lambda: self.trial([probe.ids[: probe.size]]))
+        return self._plain
+
+    def _rounding(self) -> float:
+        return 0.05 if self.probe.rounds_coarsely else 2e-3
+
+    def ignores_padding(self, rung: int) -> bool:
+        """Whether the task takes a batch that is padded beyond its longest example, with the same result."""
+        probe, trials = self.probe, None
+        with suppress(Exception):
+            trials = self._reference(), self.trial([probe.ids[: probe.size]], rung=rung)
+        if not all(self._world.gather(trials is not None)) or trials is None:
+            return False
+        rounding = self._rounding() if probe.precision == "fp32" else TOLERANCE["bf16"]
+        return self.distance(*trials) <= rounding or any(self._world.gather(probe.noisy))
+
     def objection(self, path: str, ragged: bool = False) -> str | None:
         """Why `path`, one of `TOLERANCE`'s, must not be used."""
         probe = self.probe
         try:
-            self._plain = self._plain or probe.within_memory(lambda: self.trial([probe.ids[: probe.size]]))
+            plain = self._reference()
         except Exception as error:
             return f"the plain pass to compare it with raised {brief(error)}"
         layout: AbstractContextManager[Any] = nullcontext()
         if path == "channels_last":
             layout = fastpaths.channels_last(probe.task)
-        failure, fast = None, self._plain
+        failure, fast = None, plain
         try:
             with layout:
                 call = torch.compile(probe.task, dynamic=ragged) if path == "compile" else None
@@ -92,7 +117,7 @@ class Rehearsal:
             failure = f"it raised {brief(error)}"
         if failure := next(filter(None, self._world.gather(failure)), None):
             return failure
-        gap = self.distance(self._plain, fast)
+        gap = self.distance(plain, fast)
         rounding = TOLERANCE[path if probe.precision == "fp32" else "bf16"]
         return f"it is {gap:.0%} away from plain {probe.precision}" if gap > rounding else None
 
@@ -102,18 +127,24 @@ class Rehearsal:
 
     def cut_error(self, limit: int) -> float | None:
         """How far a cut gradient is from the whole one, if that is more than rounding and can be judged."""
-        probe = self.probe
-        rounding = 0.05 if probe.rounds_coarsely else 2e-3
-        size = max(2, min(limit, probe.size))
+        size = max(2, min(limit, self.probe.size))
+        if size not in self._cut_errors:
+            self._cut_errors[size] = self._cut_error(size)
+        return self._cut_errors[size]
+
+    def _cut_error(self, size: int) -> float | None:
+        probe, rounding = self.probe, self._rounding()
         groups = [probe.ids[start : start + size] for start in range(0, len(probe.ids), size)]
         parts = [probe.ids[start : start + 1] for start in range(len(probe.ids))]
         if sum(p.numel() for p in probe.task.parameters()) > 1e7:  # Even one example's pass is costly then.
-            groups = groups[: 1 if size > 2 else 2]
+            groups = [groups[0][:3]] if size > 2 else groups[:2]
             parts = [part for group in groups for part in (group[:1], group[1:]) if len(part)]
         try:
             whole, cut = self.trial(groups, "fp32"), self.trial(parts, "fp32")
         except Exception:  # Some tasks cannot take a single example, and the run may never give them one.
             whole = cut = Trial(0, {})
+            self.takes_any_cut = False
+        self.takes_any_cut = all(self._world.gather(self.takes_any_cut))
         error = self.distance(whole, cut, with_loss=False)
         if error <= rounding or any(self._world.gather(probe.noisy)):
             return None

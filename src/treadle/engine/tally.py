@@ -11,6 +11,7 @@ Measured = tuple[Values, Counts]
 Tally = dict[str, list[float]]
 """The sum and the count of each name, as JSON data."""
 _COUNT = "\0"
+PADDING = _COUNT + "padding"
 
 
 def _rows(values: Values, counts: Counts) -> Iterator[tuple[str, Scalar, Scalar]]:
@@ -70,6 +71,11 @@ def means(tally: Tally) -> dict[str, float]:
             values[name] = value / count
     terms = [value for name, value in sorted(values.items()) if name.startswith("loss/")]
     return {"loss": sum(terms), **values} if terms else values
+
+
+def padding(tally: Tally) -> dict[str, float]:
+    """The share of padding in the passes, if their lengths are known."""
+    return {"padding": tally[PADDING][0] / tally[PADDING][1]} if PADDING in tally else {}
 
 
 def prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from treadle.data.loader import Loaded, Loader
+from treadle.data.loader import Loaded, Loader, Sizes
 from treadle.data.stream import Stream
 from treadle.engine.evaluate import Fetch
 from treadle.engine.objective import Counts, Pass, add_counts, count
@@ -44,8 +44,8 @@ class Loop:
     eval_every: Interval
     keep_every: Interval | None
     after_step: Callable[[], None] = lambda: None
-    largest_pass: int = 0
-    """The examples in the largest pass of a step that is under way, or 0."""
+    under_way: Sizes | None = None
+    """Of the step that is being computed."""
 
     def run(self) -> None:
         """Train to the end, or raise `Paused` between two whole steps. Either way, the caller saves."""
@@ -89,7 +89,7 @@ class Loop:
         self._save_wanted = "save" in votes
         if self.world.size > 1:
             totals = Counts(len(draw.ids), {name[6:]: n for name, n in votes.items() if name.startswith("count/")})
-        self.largest_pass = max((each.examples for each in counts), default=0)
+        sizes = self.under_way = self.loader.sizes(draw, pieces)
         passes = [
             Pass(to_device(piece.batch, stepper.device), own, int(piece.positions[0]) if own.examples else -1)
             for piece, own in zip(pieces, counts, strict=True)
@@ -99,14 +99,14 @@ class Loop:
         stepper.optimizer.set_rate(self.schedule(progress.step - progress.first_step))
         abandons = self.world.size == 1 and self.stop.steps_are_slow
         outcome = stepper(progress.step, passes, totals, self.stop.interruptible if abandons else nullcontext)
-        self.largest_pass = 0
+        self.under_way = None
 
         for rollback in progress.rollbacks if draw.start != progress.cursor else ():
             if progress.cursor <= rollback["start"] < draw.start:
                 self.reporter.outputs.event({"event": "rollback", **rollback})
         progress.step, progress.previous_cursor, progress.cursor = (progress.step + 1, progress.cursor, draw.end)
         progress.rate = stepper.optimizer.rate
-        self.reporter.add(draw, outcome)
+        self.reporter.add(draw, outcome, sizes)
         self.after_step()
         seconds, ended = self.reporter.outputs.seconds, time.perf_counter()
         seconds["data"] += loaded - began

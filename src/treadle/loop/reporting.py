@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.data.loader import Sizes
 from treadle.data.stream import Draw
 from treadle.engine import tally
 from treadle.engine.step import Outcome
@@ -37,17 +38,17 @@ class Reporter:
     """Gives the last step's gradient norm, if its outcome has none."""
 
     def __post_init__(self) -> None:
-        self._pending: list[tuple[int, Draw, Outcome]] = []
+        self._pending: list[tuple[int, Draw, Outcome, Sizes]] = []
         self._began = time.monotonic(), self.progress.step, self.progress.cursor
 
     @property
     def epoch(self) -> float:
         return self.progress.cursor / self.epoch_size
 
-    def add(self, draw: Draw, outcome: Outcome) -> None:
+    def add(self, draw: Draw, outcome: Outcome, sizes: Sizes) -> None:
         """Note the step that just ended, without waiting for the device."""
         progress = self.progress
-        self._pending.append((progress.step, draw, outcome))
+        self._pending.append((progress.step, draw, outcome, sizes))
         self.outputs.examples += len(draw.ids)
         if len(self._pending) >= _MOST_PENDING or (isinstance(outcome.skipped, float) and outcome.skipped):
             self.settle()
@@ -61,11 +62,14 @@ class Reporter:
         pending, self._pending = self._pending, []
         if not pending:
             return
-        own = tally.tallies([outcome.measured for _, _, outcome in pending], self.sums_losses)
+        own = tally.tallies([outcome.measured for _, _, outcome, _ in pending], self.sums_losses)
+        for sums, (*_, sizes) in zip(own, pending, strict=True):
+            if sizes.padded:
+                sums[tally.PADDING] = [sizes.padded - sizes.real, sizes.padded]
         norm = pending[-1][2].norm
         norm = self.norm() if norm is None else norm
-        *verdicts, self.progress.norm = to_floats([*(outcome.skipped for _, _, outcome in pending), norm])
-        for (step, draw, _), sums, skipped in zip(pending, tally.over_ranks(own, self.world), verdicts, strict=True):
+        *verdicts, self.progress.norm = to_floats([*(outcome.skipped for _, _, outcome, _ in pending), norm])
+        for (step, draw, *_), sums, skipped in zip(pending, tally.over_ranks(own, self.world), verdicts, strict=True):
             if skipped:
                 row = self.health.skipped(step, draw, tally.means(sums))
                 self.outputs.event(row)
@@ -82,13 +86,14 @@ class Reporter:
         if logs:
             training = tally.prefixed("train", tally.means(progress.since_log))
             progress.metrics |= training
-            training |= {"lr": progress.rate, "grad_norm": progress.norm}
+            training |= {"lr": progress.rate, "grad_norm": progress.norm} | tally.padding(progress.since_log)
             training |= {"skipped": progress.skipped} if progress.skipped else {}
             progress.since_log = {}
         if logs or validation:
             self.outputs.row(progress.step, self.epoch, self.labels, training, validation)
         if prints or validation:
             shown = tally.prefixed("train", tally.means(progress.since_line)) | dict(validation)
+            shown |= tally.padding(progress.since_line)
             ended = progress.cursor // self.epoch_size > progress.previous_cursor // self.epoch_size
             epoch = int(self.epoch) if ended else f"{self.epoch:.2f}"
             log.info("epoch %s  step %d  %s", epoch, progress.step, show_metrics(shown))

@@ -6,23 +6,34 @@ from typing import Any
 from treadle.checkpoint.weights import assign, weights_of
 from treadle.config.schema import Settings
 from treadle.config.trajectory import differences
+from treadle.data.recut import Recut
 from treadle.engine.hardware import Hardware
 from treadle.engine.plan import choose_strategy
 from treadle.errors import InputError
+from treadle.job import Job
 from treadle.parallel import ranks
 from treadle.runner.context import Build
-from treadle.runner.inputs import Inputs, Validation
+from treadle.runner.inputs import Inputs, Layout
 from treadle.runner.placing import place, reference_precision, torch_switches
 from treadle.runner.session import find_place
+from treadle.runner.validation import Validation
 from treadle.seeds import preserved
 
 
 def evaluate_weights(
-    build: Build, settings: Settings, assets: dict[str, Any], weights: Mapping[str, Any], step: int
+    build: Build, settings: Settings, assets: dict[str, Any], weights: Mapping[str, Any], step: int, recut: Recut | None
 ) -> dict[str, float]:
     world, device = find_place(settings)
+
+    def with_stand_in(settings: Settings, assets: dict[str, Any] | None) -> Job:
+        """A job for evaluation may leave out its training data."""
+        job = build(settings, assets)
+        if isinstance(job, Job) and job.train is None:
+            job.train = next(iter(job.val.values())) if isinstance(job.val, dict) else job.val
+        return job
+
     with preserved(device), torch_switches(settings), ranks.joined(world, device) as world:
-        inputs = Inputs.build(build, settings, assets)
+        inputs = Inputs.build(with_stand_in, settings, assets)
         if not inputs.validation:
             raise InputError("This job has no validation set. Give it one, as with data.val=FILE.")
         inputs.initialise_lazy_layers()
@@ -39,4 +50,4 @@ def evaluate_weights(
         task.current_step = step
         share = -(-settings.batch_size // world.size)
         limit = share if settings.micro_batch == "auto" else min(share, settings.micro_batch)
-        return Validation(inputs, limit, hardware, world, strategy)(reference_precision(settings))
+        return Validation(inputs, Layout(limit, recut, hardware, world, strategy))(reference_precision(settings))

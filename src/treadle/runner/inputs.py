@@ -1,8 +1,8 @@
 """A job's task and data, checked and made ready."""
 
 import json
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,12 @@ from treadle.config.validate import with_defaults
 from treadle.data.cut import Cut
 from treadle.data.examples import Examples, TensorExamples, examples_of
 from treadle.data.loader import Loader
-from treadle.data.order import Ids, Source, order_of, sample
+from treadle.data.order import Ids, Source, order_of
+from treadle.data.recut import Recut, longest_below_rungs
 from treadle.data.stream import Stream
-from treadle.engine.evaluate import Evaluator, Fetch
 from treadle.engine.hardware import Hardware
 from treadle.engine.plan import choose_workers, keeps_data_on_device
 from treadle.engine.probe import short_examples
-from treadle.engine.tally import prefixed
 from treadle.errors import InputError
 from treadle.job import Job
 from treadle.parallel.strategy import Solo
@@ -47,11 +46,9 @@ def _task_of(job: Any) -> Task:
     return task
 
 
-def _lengths_of(job: Job, settings: Settings) -> Ids | None:
+def _lengths_of(job: Job) -> Ids | None:
     given = job.lengths if job.lengths is not None or not isinstance(job.train, Source) else job.train.lengths
     if given is None:
-        if settings.batch_length:
-            raise InputError("batch_length needs the examples' lengths. Pass lengths=, one integer for each.")
         return None
     lengths = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
     if lengths.shape != (len(job.train),) or lengths.dtype.kind not in "iu" or lengths.min() < 0:
@@ -60,6 +57,16 @@ def _lengths_of(job: Job, settings: Settings) -> Ids | None:
             f"but has shape {lengths.shape} and type {lengths.dtype}."
         )
     return lengths.astype(np.int64, copy=False)
+
+
+class Layout(NamedTuple):
+    """How the examples of a step are spread over ranks and passes."""
+
+    limit: int
+    recut: Recut | None
+    hardware: Hardware
+    world: World
+    strategy: Solo
 
 
 @dataclass
@@ -97,7 +104,7 @@ class Inputs:
         }
         if not validation and (settings.keep.best or settings.early_stopping):
             raise InputError("keep.best and early_stopping go by a validation metric. Pass a validation set.")
-        return cls(settings, job, task, train, validation, _lengths_of(job, settings), seed)
+        return cls(settings, job, task, train, validation, _lengths_of(job), seed)
 
     def initialise_lazy_layers(self) -> None:
         """Layers such as `LazyLinear` learn their shapes from a first batch."""
@@ -117,11 +124,15 @@ class Inputs:
 
     def stream(self, cursor: int) -> Stream:
         settings = self.settings
+        if settings.batch_length and self.lengths is None:
+            raise InputError("batch_length needs the examples' lengths. Pass lengths=, one integer for each.")
         regular = settings.batch_length is None and cursor % settings.batch_size == 0
         order = order_of(self.job.train, derive(self.seed, "order"), settings.batch_size if regular else None)
         return Stream(order, settings.batch_size, self.lengths, settings.batch_length)
 
-    def loader(self, examples: Examples, limit: int, hardware: Hardware, world: World, strategy: Solo) -> Loader:
+    def loader(self, examples: Examples, layout: Layout) -> Loader:
+        """With an even cut."""
+        limit, _, hardware, world, strategy = layout
         resident = isinstance(examples, TensorExamples) and keeps_data_on_device(self.task, examples, hardware, world)
         if isinstance(examples, TensorExamples):
             examples.keep_on(hardware.device if resident else torch.device("cpu"))
@@ -129,22 +140,9 @@ class Inputs:
         pin_for = hardware.device if hardware.device.type == "cuda" and not resident else None
         return Loader(examples, Cut(limit, world.rank, world.size), workers, pin_for, strategy.lockstep)
 
-
-class Validation:
-    """All validation sets."""
-
-    def __init__(self, inputs: Inputs, limit: int, hardware: Hardware, world: World, strategy: Solo) -> None:
-        settings = inputs.settings
-        self._evaluators = {}
-        for name, examples in inputs.validation.items():
-            ids = np.arange(len(examples))
-            if settings.eval_batches:  # A sample, since the first examples of a sorted set are all alike.
-                ids = np.sort(sample(len(examples), settings.eval_batches * settings.batch_size, "validation"))
-            loader = inputs.loader(examples, limit, hardware, world, strategy)
-            self._evaluators[name] = Evaluator(
-                inputs.task, loader, ids, hardware.device, world, strategy, settings.seed
-            )
-
-    def __call__(self, precision: str, fetch: Fetch = next) -> dict[str, float]:
-        results = (prefixed(name, evaluator(precision, fetch)) for name, evaluator in self._evaluators.items())
-        return {name: value for result in results for name, value in result.items()}
+    def training_loader(self, layout: Layout) -> Loader:
+        loader = replace(self.loader(self.train, layout), lengths=self.lengths)
+        if layout.recut is None or self.lengths is None:
+            return loader
+        rungs = longest_below_rungs(self.lengths) if layout.recut.few_shapes else None
+        return loader.by_length(self.lengths, layout.recut, rungs)

@@ -4,13 +4,14 @@ import gc
 import json
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from treadle.config.schema import Settings
+from treadle.data.loader import Sizes
 from treadle.engine.fastpaths import compiler_missing, is_compiler_error
 from treadle.engine.hardware import is_out_of_memory
 from treadle.engine.plan import Plan, Planner
@@ -21,10 +22,11 @@ log = logging.getLogger(__name__)
 
 LIMIT_FILE = "micro_batch.json"
 """Left by a rank that ran out of memory, for all ranks to read when they start again."""
+_WISHES = ("precision", "micro_batch", "channels_last", "compile", "cuda_graph")
 
 
 def wish_of(settings: Settings) -> Plan:
-    return Plan(*(getattr(settings, field.name) for field in fields(Plan)))
+    return Plan(**{name: getattr(settings, name) for name in _WISHES})
 
 
 def precision_changes(stored: Mapping[str, Any], settings: Settings, hardware: str) -> list[str]:
@@ -38,12 +40,25 @@ def precision_changes(stored: Mapping[str, Any], settings: Settings, hardware: s
     return lines if asked["device"] == hardware else []
 
 
+def _within(plan: Plan, limits: Mapping[str, int]) -> Plan:
+    """A re-cut is limited by rows times length, since its pass of most rows is the one with the shortest."""
+    recut = plan.recut
+    if recut and "length" in limits:
+        recut = replace(recut, pass_length=min(recut.pass_length, limits["length"]))
+    rows = min(plan.micro_batch, limits.get("rows", plan.micro_batch))
+    return replace(plan, micro_batch=rows, recut=recut, cuda_graph=False)
+
+
+def _limit_of(plan: Plan) -> str:
+    return f"a pass's padded length to {plan.recut.pass_length}" if plan.recut else f"micro_batch to {plan.micro_batch}"
+
+
 class Planning:
     def __init__(self, settings: Settings, planner: Planner, folder: Path, stored: Mapping[str, Any] | None) -> None:
         self._planner, self._limit_file = planner, folder / LIMIT_FILE
         world, wish = planner.world, wish_of(settings)
         self._wish = wish
-        self.asked = asdict(wish) | {
+        self.asked = {name: getattr(wish, name) for name in _WISHES} | {
             "hardware": world.first(lambda: planner.hardware.signature),
             "ranks": world.size,
             "device": world.first(lambda: planner.hardware.model),
@@ -55,33 +70,30 @@ class Planning:
         self.kept = stored is not None and stored["asked"] == self.asked
         """Whether the arithmetic is that of the stored plan."""
         usable = stored is not None and not (stored["chosen"]["compile"] and compiler_missing(planner.hardware.device))
-        if (
-            stored
-            and self.kept
-            and all(world.gather(usable))
-            and (lowered or planner.share) >= stored["chosen"]["micro_batch"]
-        ):
-            self.plan = Plan(**stored["chosen"])
-            return
-        if stored and stored["asked"]["hardware"] == self.asked["hardware"]:
-            same = [key for key in ("precision", "channels_last") if getattr(wish, key) == "auto"]
-            wish = replace(wish, **{key: stored["chosen"][key] for key in same})
-        elif stored:
-            log.info("The hardware has changed (it was %s), so the plan is made anew.", stored["asked"]["hardware"])
-        if lowered:
-            log.info("Keeping to micro-batches of %d, since a larger one ran out of memory.", lowered)
-        self.plan = planner.choose(replace(wish, micro_batch=lowered) if lowered else wish)
+        if stored and self.kept and all(world.gather(usable)):
+            self.plan = Plan.stored(stored["chosen"])
+        else:
+            if stored and stored["asked"]["hardware"] == self.asked["hardware"]:
+                same = [key for key in ("precision", "channels_last") if getattr(wish, key) == "auto"]
+                wish = replace(wish, **{key: stored["chosen"][key] for key in same})
+            elif stored:
+                log.info("The hardware has changed (it was %s), so the plan is made anew.", stored["asked"]["hardware"])
+            self.plan = planner.choose(wish)
+        if lowered and (plan := _within(self.plan, lowered)) != self.plan:
+            log.info("Lowering %s, since a larger pass ran out of memory.", _limit_of(plan))
+            planner.check_cut(plan.micro_batch)
+            self.plan = plan
 
     @property
     def record(self) -> dict[str, Any]:
         return {"asked": self.asked, "chosen": asdict(self.plan)}
 
-    def _read_limit(self) -> int | None:
+    def _read_limit(self) -> dict[str, int] | None:
         left = json.loads(self._limit_file.read_bytes()) if self._limit_file.is_file() else {}
-        return left["limit"] if left.get("asked") == self.asked else None
+        return left["limits"] if left.get("asked") == self.asked else None
 
-    def remedy(self, error: Exception, examples: int, first_step: bool) -> Callable[[], None] | None:
-        """How to change the plan so that a step whose largest pass had `examples` may succeed, if anything can.
+    def remedy(self, error: Exception, sizes: Sizes, first_step: bool) -> Callable[[], None] | None:
+        """How to change the plan so that a step with passes of these sizes may succeed, if anything can.
 
         Call the result once `error`, whose frames hold the step's tensors, is gone.
         """
@@ -91,17 +103,17 @@ class Planning:
             k: plain for k, plain in picked.items() if getattr(self._wish, k) == "auto" and getattr(plan, k) != plain
         }
         if is_out_of_memory(error):
-            if examples == 1:
+            if sizes.rows == 1:
                 raise TreadleError(
                     f"Out of memory with a single example in a pass ({brief(error)}). Try recompute=true, "
                     "precision=bf16, strategy=fsdp on more devices, or shorter examples."
                 ) from error
-            plan = replace(plan, micro_batch=-(-examples // 2), cuda_graph=False)
-            log.warning(
-                "Out of memory with %d examples in a pass. Lowering micro_batch to %d.", examples, plan.micro_batch
-            )
+            by_length = plan.recut and sizes.largest
+            limits = {"length": sizes.largest // 2} if by_length else {"rows": -(-sizes.rows // 2)}
+            plan = _within(plan, limits)
+            log.warning("Out of memory with %d examples in a pass. Lowering %s.", sizes.rows, _limit_of(plan))
             if not alone:
-                raise self._restart(plan.micro_batch) from None
+                raise self._restart(limits, plan) from None
         elif alone and plan.compile and is_compiler_error(error):
             plan = replace(plan, compile=False)
             log.warning("Not compiling: the compiler raised %s.", brief(error))
@@ -122,12 +134,12 @@ class Planning:
 
         return apply
 
-    def _restart(self, limit: int) -> TreadleError:
+    def _restart(self, limits: dict[str, int], plan: Plan) -> TreadleError:
         """The other ranks are inside this step's collectives, so all must start again from a checkpoint."""
         own = self._limit_file.with_suffix(f".{self._planner.world.rank}")
         with replacing(own) as file:
-            file.write(json.dumps({"asked": self.asked, "limit": limit}).encode())
+            file.write(json.dumps({"asked": self.asked, "limits": limits}).encode())
         own.replace(self._limit_file)
         return RestartError(
-            f"Out of memory. The same command continues from the last checkpoint with micro_batch={limit}."
+            f"Out of memory. The same command continues from the last checkpoint, lowering {_limit_of(plan)}."
         )

@@ -4,11 +4,15 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+import torch
+
 from treadle.checkpoint.reading import Checkpoint
 from treadle.checkpoint.weights import assign
 from treadle.engine.freezing import frozen, set_training
 from treadle.engine.plan import Planner, choose_strategy
 from treadle.engine.probe import Probe, short_examples
+from treadle.engine.recutting import Recutter
 from treadle.engine.rehearsal import Rehearsal
 from treadle.parallel.blocks import recomputed
 from treadle.runner import identity as identities
@@ -71,6 +75,8 @@ class Setup:
                 from treadle.checkpoint.initial import load_initial
 
                 load_initial(self.task, **source.model_dump())
+            with torch.no_grad():
+                self.task.before_stage()
         self.task.current_step = self.progress.step
 
     def _plan(self) -> None:
@@ -83,11 +89,12 @@ class Setup:
         device, precision = context.hardware.device, reference_precision(settings)
         self.probe = probe = Probe(self.task, inputs.train, ids, size, device, self.strategy, precision)
         work = probe.measure()
-        self.ragged = inputs.lengths is not None or probe.is_ragged
+        self.ragged = probe.is_ragged or (inputs.lengths is not None and bool(np.ptp(inputs.lengths)))
         steps = self.total - self.progress.first_step
-        planner = Planner(
-            self.task, context.hardware, world, Rehearsal(probe, world), work, self.share, steps, self.ragged
-        )
+        rehearsal, hardware = Rehearsal(probe, world), context.hardware
+        planner = Planner(self.task, hardware, world, rehearsal, work, self.share, steps, self.ragged)
+        if inputs.lengths is not None:
+            planner.recutter = Recutter(inputs.lengths, self.stream, work, hardware, world, rehearsal)
         if self.start.branches and stored:  # A branch on the same terms keeps the arithmetic; others plan anew.
             stored = stored if stored["asked"]["precision"] == settings.precision else None
         self.planning = Planning(settings, planner, context.folder.path, stored)

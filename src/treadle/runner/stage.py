@@ -24,11 +24,12 @@ from treadle.loop.saving import Saver
 from treadle.loop.stopping import Paused
 from treadle.optim.schedules import schedule
 from treadle.runner.ending import choose_final
-from treadle.runner.inputs import Validation
+from treadle.runner.inputs import Layout
 from treadle.runner.opening import open_outputs
 from treadle.runner.profiling import profiled
 from treadle.runner.setup import Setup
 from treadle.runner.state import State
+from treadle.runner.validation import Validation
 from treadle.runner.versions import version
 from treadle.units import Interval
 
@@ -87,13 +88,14 @@ class Stage:
     def _make_loop(self) -> Loop:
         """For the present plan. The trained state outlives a change of plan."""
         setup, context, settings, rates = self._setup, self.context, self.settings, self.settings.schedule
-        layout = setup.planning.plan.micro_batch, context.hardware, context.world, setup.strategy
-        self._validation = Validation(setup.inputs, *layout)
+        plan = setup.planning.plan
+        layout = Layout(plan.micro_batch, plan.recut, context.hardware, context.world, setup.strategy)
+        self._validation = Validation(setup.inputs, layout)
         return Loop(
             progress=self.progress,
             total=setup.total,
             stream=setup.stream,
-            loader=setup.inputs.loader(setup.inputs.train, *layout),
+            loader=setup.inputs.training_loader(layout),
             stepper=self._make_stepper(),
             schedule=schedule(rates.name, setup.total - self.progress.first_step, rates.warmup, rates.final),
             validate=self._validate if setup.inputs.validation else None,
@@ -180,9 +182,9 @@ class Stage:
             loop.run()
             return True
         except Exception as error:
-            undone = loop.largest_pass and loop.stepper.whole
+            undone = loop.under_way if loop.stepper.whole else None
             first = self.progress.step == self.progress.first_step
-            if not undone or not (remedy := self._setup.planning.remedy(error, loop.largest_pass, first)):
+            if not undone or not undone.rows or not (remedy := self._setup.planning.remedy(error, undone, first)):
                 raise
         remedy()
         self._apply_fast_paths()

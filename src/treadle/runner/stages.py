@@ -128,6 +128,7 @@ class Stages:
         folder = self._context.folder
         write_weights(folder.path / WEIGHTS, weights)
         about = {"weights": which, "settings": setup.identity["settings"], "assets": setup.inputs.job.assets}
+        about["metrics"] = {name: value for name, value in self.progress.metrics.items() if name.startswith("val/")}
         folder.write_json(ABOUT_WEIGHTS, about)
         for name in (WEIGHTS, ABOUT_WEIGHTS) if folder.mirror else ():
             folder.mirror.push_file(folder.path / name)
