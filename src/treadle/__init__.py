@@ -13,6 +13,7 @@ _HOMES = {
     "data.digest": ["fingerprint"],
     "data.manifest": ["Manifest"],
     "data.mixture": ["Mixture"],
+    "data.splits": ["Splits"],
     "errors": ["ChangedRunError", "CheckpointError", "DivergedError", "ExampleError", "InputError", "TreadleError"],
     "job": ["Job"],
     "optim.ema": ["ema_update"],
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from treadle.data.digest import fingerprint as fingerprint
     from treadle.data.manifest import Manifest as Manifest
     from treadle.data.mixture import Mixture as Mixture
+    from treadle.data.splits import Splits as Splits
     from treadle.errors import ChangedRunError as ChangedRunError
     from treadle.errors import CheckpointError as CheckpointError
     from treadle.errors import DivergedError as DivergedError

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 
 from treadle.api import builder
 from treadle.checkpoint.reading import locate, steps_in
 from treadle.checkpoint.tensors import whole
 from treadle.checkpoint.weights import write_weights
 from treadle.config.schema import Settings
+from treadle.engine.hardware import choose
 from treadle.engine.plan import Plan
 from treadle.errors import InputError, suggest
 from treadle.imports import imported
@@ -73,6 +75,11 @@ class Run:
     def settings(self) -> Any:
         """Those of the stage that the weights come from."""
         return self._revised() if self._stored["build"] else Settings(**self._stored)
+
+    @property
+    def device(self) -> torch.device:
+        """Where `predict` should compute: the best device here, unless an override names one."""
+        return choose(self._revised().device, None, 0, 1)
 
     def _lazy(self, which: str) -> dict[str, Any]:
         if self._checkpoint is not None:

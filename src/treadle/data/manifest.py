@@ -1,5 +1,6 @@
 """A dataset over JSONL or Parquet files of any size."""
 
+import codecs
 import functools
 import json
 import os
@@ -11,9 +12,9 @@ import numpy as np
 from pydantic_core import from_json
 
 from treadle.data.indexing import indexed, stamp
-from treadle.data.order import Ids, Order, Source, permute, shuffled
+from treadle.data.order import Ids, Order, Source
+from treadle.data.splits import in_groups
 from treadle.errors import InputError
-from treadle.seeds import derive
 
 _TABLES = (".jsonl", ".ndjson", ".json", ".parquet")
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -110,26 +111,13 @@ class Manifest(Source):
             row = functools.reduce(_with_bytes, part["blobs"], from_json(file.readline()))
         return row if self._transform is None else self._transform(row)
 
+    def rows(self) -> Iterator[tuple[Path, int, dict[str, Any]]]:
+        """Each row with its file and its line there, in order and without `transform`."""
+        for path, part in zip(self.files, self._parts, strict=True):
+            with (self._folder / part["copy"] if part["copy"] else path).open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    if text := line.removeprefix(codecs.BOM_UTF8).strip():
+                        yield path, number, functools.reduce(_with_bytes, part["blobs"], from_json(text))
+
     def order(self, seed: int, batch_size: int | None) -> Order:
-        if self._splits == 1:
-            return shuffled(len(self), seed)
-        groups = np.arange(self._splits)
-        borders = self._firsts[np.arange(self._splits + 1) * len(self.files) // self._splits]
-        sizes = np.diff(borders)
-
-        def order(places: Ids) -> Ids:
-            epochs, offsets = np.divmod(places, len(self))
-            ids = np.empty_like(places)
-            for epoch in np.unique(epochs):
-                start = 0
-                for group in permute(groups, self._splits, seed, np.full_like(groups, epoch)).tolist():
-                    inside = (epochs == epoch) & (start <= offsets) & (offsets < start + sizes[group])
-                    if inside.any():
-                        within = permute(
-                            offsets[inside] - start, int(sizes[group]), derive(seed, group), epochs[inside]
-                        )
-                        ids[inside] = borders[group] + within
-                    start += sizes[group]
-            return ids
-
-        return order
+        return in_groups(self._firsts[np.arange(self._splits + 1) * len(self.files) // self._splits], seed)

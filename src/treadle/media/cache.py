@@ -9,6 +9,7 @@ import functools
 import json
 import logging
 import os
+import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -158,6 +159,22 @@ class Arrays:
         shard, offset, rows, form = self._places[index].tolist()
         dtype, shape = self._forms[form]
         return np.ndarray((rows, *shape), dtype, _mapped(self._shards[shard]).data, offset)
+
+
+def made_once(name: str, make: Callable[[Path], object]) -> Path:
+    """A file or folder in the cache, which `make` writes at the path that it is given unless it is there."""
+    path = cache_folder() / name
+    if not path.exists():
+        with writing(path, _REMEDY):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(f"{path}.lock"):
+                if not path.exists():
+                    shutil.rmtree(drafts := Path(f"{path}.draft"), ignore_errors=True)
+                    drafts.mkdir()
+                    make(drafts / path.name)
+                    (drafts / path.name).rename(path)
+                    drafts.rmdir()
+    return path
 
 
 def cached(kind: str, sources: Sequence[Source], decode: Decode) -> Arrays:

@@ -1,6 +1,7 @@
 """Log-mel filter banks that equal Kaldi's with a Hamming window, `snip_edges` and no energy floor."""
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,18 @@ def _tables(rate: int, bins: int, device: torch.device) -> tuple[Tensor, Tensor]
         triangles = (1 - (mels[:, None] - centres).abs() / spacing).clamp(min=0)
         window = torch.hamming_window(rate // 40, periodic=False, dtype=torch.float64) * 32768
         return window.float().to(device), triangles.float().to(device)
+
+
+def bin_centres(rate: int = 16000, bins: int = 80) -> Tensor:
+    """In hertz."""
+    low, high = (math.log1p(hertz / 700) for hertz in (_LOWEST_HERTZ, rate / 2))
+    return 700 * torch.linspace(low, high, bins + 2, dtype=torch.float64)[1:-1].expm1()
+
+
+def dither_power(rate: int = 16000, bins: int = 80) -> Tensor:
+    """The mean energy that Kaldi's `dither=1`, white noise of one 16-bit step, adds to each bin."""
+    size = rate // 40
+    return fbank(torch.eye(size) / 32768, rate, bins)[:, 0].exp().sum(0)
 
 
 def fbank(samples: Tensor, rate: int = 16000, bins: int = 80) -> Tensor:
