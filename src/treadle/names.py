@@ -1,8 +1,9 @@
 """The names of a task's weights, and the patterns that select them."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 from treadle.errors import InputError
 
@@ -17,6 +18,17 @@ def plain(name: str) -> str:
 def joined(module: str, key: str) -> str:
     """The name of a module's attribute. The root module's own name is empty."""
     return f"{module}.{key}".lstrip(".")
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested values under dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -19,9 +19,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from treadle.config.overrides import Override
 from treadle.config.schema import OpenSection, Settings
-from treadle.config.validate import assign, flatten, merge, stages_of, validate
+from treadle.config.validate import assign, merge, stages_of, validate
 from treadle.errors import InputError, suggest
 from treadle.imports import imported
+from treadle.names import flatten
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 

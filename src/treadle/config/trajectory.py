@@ -7,8 +7,8 @@ from typing import Any
 import xxhash
 
 from treadle.config.schema import Settings
-from treadle.config.validate import flatten
 from treadle.errors import InputError
+from treadle.names import flatten
 
 _DECISIVE = {
     "seed",

@@ -25,17 +25,6 @@ _OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}
 _TEXT_ERRORS = ("string_type", "path_type")
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
-
-
 def assign(values: Any, key: str, value: Any) -> Any:
     """A copy of `values` with `value` merged in at the dotted `key`."""
     head, _, rest = key.partition(".")
