@@ -59,11 +59,12 @@ def fit(
     return session.run(lambda *_: job, checked, type(task).__name__.lower(), began, observers, returns_task=True)
 
 
-def builder(settings: Settings, evaluating: bool = False) -> "Build":
-    """The `build` function of these settings. It gets the assets and `evaluating` if it has parameters for them."""
+def builder(settings: Settings, **extras: Any) -> "Build":
+    """The `build` function of these settings. It gets the assets, and each extra, if it has a parameter for them."""
     function = imported(settings.build or "", "build")
     parameters = dict(inspect.signature(function).parameters)
-    keywords = {"evaluating": evaluating} if parameters.pop("evaluating", None) else {}
+    extras = {"evaluating": False, "metrics": None} | extras
+    keywords = {name: value for name, value in extras.items() if parameters.pop(name, None)}
     return lambda settings, assets: function(*(settings, assets)[: len(parameters)], **keywords)
 
 

@@ -124,9 +124,8 @@ class Run:
 
         settings = self._revised(overrides)
         recut = Plan.stored(self._checkpoint.record["plan"]["chosen"]).recut if self._checkpoint else None
-        return evaluate_weights(
-            builder(settings, evaluating=True), settings, self.assets, self._lazy(which), self._step, recut
-        )
+        build = builder(settings, evaluating=True, metrics=(self.metrics or None) if which == "final" else None)
+        return evaluate_weights(build, settings, self.assets, self._lazy(which), self._step, recut)
 
     @property
     def _step(self) -> int:

@@ -107,7 +107,9 @@ class Schedule(Section):
     warmup: NonNegativeFloat = 0
     """Steps of linear warm-up or, below 1, a fraction of the run. `one_cycle` rises for 0.3 by default."""
     final: Annotated[float, Field(ge=0, le=1)] = 0
-    """The fraction of the peak rate at which `linear` and `cosine` end."""
+    """The fraction of the peak rate at which `linear`, `cosine` and `one_cycle` end; for the last, 0 means 4e-6."""
+    start: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The fraction of the peak rate at which `one_cycle` starts; by default 0.04."""
 
     @field_validator("name", mode="before")
     @classmethod

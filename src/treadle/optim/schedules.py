@@ -8,15 +8,17 @@ def _cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def schedule(name: str, total: int, warmup: float = 0, final: float = 0) -> Callable[[int], float]:
+def schedule(
+    name: str, total: int, warmup: float = 0, final: float = 0, start: float | None = None
+) -> Callable[[int], float]:
     """The fraction of the peak rate for each step, counted from 0."""
     rising = round(warmup * total if warmup < 1 else warmup)
 
     def one_cycle(step: int) -> float:
         peak = (warmup * total if 0 < warmup < 1 else warmup or 0.3 * total) - 1
         if step < peak:
-            return _cosine(1 / 25, 1, step / peak)
-        return _cosine(1, 1 / 25e4, (step - peak) / max(total - 1 - peak, 1e-9))
+            return _cosine(start or 1 / 25, 1, step / peak)
+        return _cosine(1, final or 1 / 25e4, (step - peak) / max(total - 1 - peak, 1e-9))
 
     def after_warmup(step: int) -> float:
         if step < rising:

@@ -87,7 +87,7 @@ class Stage:
 
     def _make_loop(self) -> Loop:
         """For the present plan. The trained state outlives a change of plan."""
-        setup, context, settings, rates = self._setup, self.context, self.settings, self.settings.schedule
+        setup, context, settings = self._setup, self.context, self.settings
         plan = setup.planning.plan
         layout = Layout(plan.micro_batch, plan.recut, context.hardware, context.world, setup.strategy)
         self._validation = Validation(setup.inputs, layout)
@@ -97,7 +97,7 @@ class Stage:
             stream=setup.stream,
             loader=setup.inputs.training_loader(layout),
             stepper=self._make_stepper(),
-            schedule=schedule(rates.name, setup.total - self.progress.first_step, rates.warmup, rates.final),
+            schedule=schedule(total=setup.total - self.progress.first_step, **settings.schedule.model_dump()),
             validate=self._validate if setup.inputs.validation else None,
             ranking=setup.ranking,
             reporter=self._reporter,
