@@ -31,7 +31,7 @@ def _draw(axes: Axes, prediction: Prediction, points: np.ndarray, labels: np.nda
     points = prediction.frame.points(points)
     order = points[:, 2].argsort()
     colours = COLOURS[labels[order]] * np.clip(0.85 + 0.45 * points[order, 2:], 0.5, 1)
-    axes.scatter(*points[order, :2].T, c=colours, s=min(30, 20_000 / len(points)), linewidths=0)
+    axes.scatter(points[order, 0], points[order, 1], c=colours, s=min(30, 20_000 / len(points)), linewidths=0)
     outline = [withStroke(linewidth=4, foreground="black")]
     for part, colour in zip(prediction.parts, COLOURS[1:], strict=False):
         joint = prediction.frame.joint(part.joint)

@@ -52,7 +52,8 @@ class Scanner:
         """The first camera, and each state's scan in its frame."""
         drifts, noisy = rng.random() >= (0.6 if self.training else 0.9), rng.random() < self.noise
         low, high = np.array([YAW, thing.pitch]).T
-        angles, cameras, scans = None, [], []
+        angles: np.ndarray | None = None
+        cameras, scans = [], []
         for state in values.T:
             vertices, before = thing.posed(state), angles if drifts else None
             for attempt in range(1, self.tries + 1):

@@ -84,7 +84,8 @@ class Layer(nn.Module):
             where = torch.cat([scaled, scaled.square().sum(-1, keepdim=True) / -2], -1).to(v.dtype)
             q = torch.cat([q, F.pad(where[..., :3], (0, 1), value=1) / scale], -1)
             k, v = torch.cat([k, where], -1), torch.cat([v, F.pad(where[..., :3], (0, 1))], -1)
-        mixed = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), scale=scale).transpose(1, 2)
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+        mixed = F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)
         if self.log_sharpness is not None:
             mixed = mixed - F.pad(where[..., :3], (mixed.shape[-1] - PLACE, 1))
         return x + own("output_projection")(mixed.flatten(2))

@@ -39,7 +39,7 @@ def tally(labels: np.ndarray, joints: Sequence[Joint], truth: np.ndarray, known:
             degrees, distance = axis_error(joint, true), origin_error(joint, true) if hinge else 0.0
             aligned = degrees < MAX_AXIS_ERROR
             counts.update(m=1, ma=int(aligned), mao=int(aligned and distance < MAX_ORIGIN_ERROR), hinges=int(hinge))
-            counts.update({"degrees": degrees, "distance": distance})  # type: ignore[dict-item]
+            counts.update({"degrees": degrees, "distance": distance})
     return dict(counts)
 
 

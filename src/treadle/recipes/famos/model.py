@@ -1,7 +1,7 @@
 """The FAMOS network. B objects, S states, N tokens in each, Q queries of width D."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -68,7 +68,7 @@ class PairHead(nn.Sequential):
     """Linear, SiLU, Linear on [token, query] for every pair, without joining the pairs first."""
 
     def forward(self, tokens: Tensor, queries: Tensor) -> Tensor:  # type: ignore[override]
-        first, activation, last = self
+        first, activation, last = cast(tuple[nn.Linear, nn.Module, nn.Linear], self)
         for_tokens, for_queries = first.weight.chunk(2, 1)
         hidden = F.linear(tokens, for_tokens)[:, :, None] + F.linear(queries, for_queries, first.bias)[:, None]
         return last(activation(hidden))[..., 0]

@@ -5,7 +5,7 @@ seed: 7
 batch_size: 128
 micro_batch: 4
 optimizer: {name: adamw, lr: 3e-5, betas: [0.95, 0.999], eps: 1e-8, weight_decay: 1e-6}
-schedule: {name: one_cycle, warmup: 0.005}
+schedule: {name: one_cycle, warmup: 0.005, start: 0.01, final: 0.0001}
 clip_norm: 1.0
 eval_every: 400
 save_every: 500

@@ -101,6 +101,13 @@ def _split_commas(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def _chances(value: Any) -> Any:
+    """One number stands for always that many states."""
+    if isinstance(value, int | float):
+        return [float(states == value) for states in range(1, MAX_STATES + 1)]
+    return _split_commas(value)
+
+
 Sources = Annotated[dict[str, Source], BeforeValidator(_by_name)]
 Families = Annotated[list[str], BeforeValidator(_split_commas), Field(min_length=1)]
 
@@ -118,8 +125,8 @@ class Data(treadle.Section):
     """The procedural families to train on; by default all."""
     val_families: Families | None = None
     """Those to validate on; by default `families`."""
-    states: Annotated[list[NonNegativeFloat], BeforeValidator(_split_commas)] = Field([0.1, 0.6, 0.2, 0.1])
-    """How likely a step is to have 1, 2, 3 and 4 states."""
+    states: Annotated[list[NonNegativeFloat], BeforeValidator(_chances)] = Field(default=[0.1, 0.6, 0.2, 0.1])
+    """How likely a step is to have 1, 2, 3 and 4 states, or the one number of states that all have."""
     points: Points = 128
     """Tokens for each state in training."""
     cloud: Points = 768
@@ -147,7 +154,7 @@ class Data(treadle.Section):
     @model_validator(mode="after")
     def _check_sizes(self) -> "Data":
         if not 1 <= len(self.states) <= MAX_STATES or not sum(self.states):
-            raise ValueError("data.states needs up to four weights, for 1 to 4 states, that are not all 0.")
+            raise ValueError("data.states must be a number from 1 to 4, or up to four weights that are not all 0.")
         if max(self.points, self.val_points) > self.cloud:
             raise ValueError("data.points and data.val_points are taken from data.cloud, so cannot exceed it.")
         return self

@@ -66,7 +66,9 @@ def _write_mesh(label: int, prediction: Prediction, file: BinaryIO) -> None:
 
 
 def _mesh_names(prediction: Prediction) -> dict[int, str]:
-    return {label: f"part_{label}.obj" for label in range(len(prediction.parts) + 1) if len(prediction.points(label))}
+    return {
+        label: f"prediction_{label}.obj" for label in range(len(prediction.parts) + 1) if len(prediction.points(label))
+    }
 
 
 def _write_urdf(prediction: Prediction, file: BinaryIO) -> None:
