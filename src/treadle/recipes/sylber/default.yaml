@@ -6,10 +6,10 @@ optimizer: {name: adamw, betas: [0.9, 0.95], weight_decay: 0.1}
 schedule: {name: cosine, warmup: 0.05}
 clip_norm: 5
 compile: false
-eval_every: 500
+eval_every: 300
 log_every: 100
 model: {merge_spread: 0.5}
 data: {crop: 2.5}
 stages:
-  - {steps: 1400, optimizer.lr: 5e-3}
-  - {steps: 400, optimizer.lr: 1e-3, model.own_segments: true}
+  - {steps: 1200, optimizer.lr: 5e-3}
+  - {steps: 300, optimizer.lr: 5e-4, model.own_segments: true}

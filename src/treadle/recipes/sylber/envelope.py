@@ -24,7 +24,8 @@ _PROMINENCE, _QUIETEST_VOWEL, _VOWEL_DISTANCE = 0.5, -22, 5
 _GLIDE_DEPTH, _QUIETEST_GLIDE, _GLIDE_DISTANCE = 5, -12, 9
 _SILENCE, _PAUSE = -40, 4
 _LEAD, _SHORT, _LONGEST_ONSET = 3, 10, 14
-_NEIGHBOURHOOD = 201
+_NEARBY = {"wlen": 201, "plateau_size": (1, 100)}
+"""A peak is judged within two seconds, and digital silence is not one."""
 
 
 def _envelopes(read: Callable[[int, int], np.ndarray], frames: int) -> np.ndarray:
@@ -77,12 +78,12 @@ def envelope_segments(read: Callable[[int, int], np.ndarray], frames: int) -> np
     vowels, voice, formants = _envelopes(read, frames)
     vowels, formants = gaussian_filter1d([vowels, formants], 1.5)
     silent = voice <= max(_SILENCE, np.percentile(voice, 5) + 3)
-    peaks, _ = find_peaks(vowels, _QUIETEST_VOWEL, None, _VOWEL_DISTANCE, _PROMINENCE, wlen=_NEIGHBOURHOOD)
+    peaks, _ = find_peaks(vowels, _QUIETEST_VOWEL, None, _VOWEL_DISTANCE, _PROMINENCE, **_NEARBY)
     if not len(peaks := peaks[~silent[peaks]]):
         return np.empty((0, 2), np.int64)
     starts, ends = map(np.array, _around(peaks, voice, silent))
     # A glide between two vowels is as loud as they are, but for its upper formants.
-    glides = find_peaks(-formants, prominence=_GLIDE_DEPTH, wlen=_NEIGHBOURHOOD)[0]
+    glides = find_peaks(-formants, prominence=_GLIDE_DEPTH, **_NEARBY)[0]
     owners = (starts.searchsorted(glides) - 1).clip(min=0)
     room = np.minimum(glides - starts[owners], ends[owners] - glides)
     glides = glides[(room > _GLIDE_DISTANCE) & (voice[glides] > _QUIETEST_GLIDE)] + 1

@@ -84,7 +84,7 @@ def _summary(sets: list[Crops] | list[Pieces]) -> str:
 
 def make_job(settings: SylberSettings, assets: dict[str, Any] | None, evaluating: bool) -> treadle.Job:
     model, data, fresh = settings.model, settings.data, assets is None
-    first_segments = fresh or not model.own_segments
+    first_segments = fresh or not model.own_segments or model.merge_threshold is None
     if data.train is None:
         corpora = [] if evaluating else [generated(_GENERATED_TRAIN, first_segments)[0]]
     else:

@@ -6,10 +6,12 @@ import numpy as np
 from scipy import sparse
 
 _EPSILON = 1e-8
+_VALUES_AT_ONCE = 1 << 16
+"""Pass 2 takes as many boundaries at a time as keep its arrays in the processor's cache."""
 
 
 def _dots(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return (x[..., None, :] @ y[..., None])[..., 0, 0]
+    return np.einsum("ij,ij->i", x, y)
 
 
 def norms_of(x: np.ndarray) -> np.ndarray:
@@ -33,16 +35,18 @@ def _greedy(x: np.ndarray, norms: np.ndarray, starts: np.ndarray, ends: np.ndarr
     """Pass 1 over runs of speech: the frames that are unlike the running centroid, in order."""
     order = np.argsort(starts - ends, kind="stable")
     starts, sizes = starts[order], (ends - starts)[order]
-    centroids, inner = x[starts], np.zeros(len(x), bool)
-    for seen, running in enumerate(np.searchsorted(-sizes, -np.arange(1, sizes[0])), 1):
-        at, centroids = starts[:running] + seen, centroids[:running]
-        frames = x[at]
-        inner[at] = cut = _dots(centroids, frames) < merge * norms_of(centroids) * norms[at]
-        # As published, the centroid's weight counts the whole run, and does not start again at a cut.
-        centroids *= seen / (seen + 1)
-        centroids += frames / (seen + 1)
-        centroids[cut] = frames[cut]
-    return np.flatnonzero(inner)
+    places = np.minimum(np.arange(sizes[0])[:, None] + starts, len(x) - 1)
+    limits, cuts = merge * norms[places], np.zeros(places.shape, bool)
+    totals = x[starts]  # Each run's centroid, times the frames seen.
+    for seen, running in enumerate(np.searchsorted(-sizes, -np.arange(1, sizes[0])).tolist(), 1):
+        frames, totals, cut = x.take(places[seen, :running], 0), totals[:running], cuts[seen, :running]
+        np.less(
+            _dots(totals, frames), limits[seen, :running] * np.sqrt(_dots(totals, totals) + _EPSILON * seen**2), cut
+        )
+        totals += frames
+        # As published, the count does not start again at a cut, so a centroid leans on its first frame.
+        np.multiply(frames, seen + 1, totals, where=cut[:, None])
+    return np.sort(places[cuts])
 
 
 def _best_cuts(x: np.ndarray, norms: np.ndarray, contrast: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -62,25 +66,27 @@ def _best_cuts(x: np.ndarray, norms: np.ndarray, contrast: np.ndarray, low: np.n
 def _refine(
     x: np.ndarray, norms: np.ndarray, starts: np.ndarray, ends: np.ndarray, inner: np.ndarray, merge: float
 ) -> np.ndarray:
-    """Pass 2: merge or move the n-th inner boundary of every run, for each n. Returns (segments, 2)."""
+    """Pass 2: merge or move each inner boundary. Returns (segments, 2).
+
+    A boundary depends on the one before only through where its left segment starts. So all are settled at once,
+    and again where that start then proves to be another, which ends with what going from left to right gives.
+    """
     runs = np.searchsorted(starts, inner) - 1
-    ranks = np.arange(len(inner)) - np.searchsorted(runs, runs)
-    following = np.minimum(np.append(inner[1:], len(x)), ends[runs])
-    opened, closed = starts.copy(), []
-    for rank in range(ranks.max(initial=-1) + 1):
-        chosen = ranks == rank
-        run, cut, end = runs[chosen], inner[chosen], following[chosen]
-        start = opened[run]
-        means = means_of(x, np.concatenate([start, cut]), np.concatenate([cut, end]))
-        left, right = np.split(means / norms_of(means)[:, None], 2)
-        if (apart := _dots(left, right) < merge).any():
-            low = np.maximum(start, cut - np.maximum(1, (cut - start) // 2))
-            high = np.minimum(end, cut + np.maximum(1, (end - cut) // 2))
-            opened[run[apart]] = moved = _best_cuts(x, norms, (left - right)[apart], low[apart], high[apart])
-            closed.append(np.stack([start[apart], moved], 1))
-    spans = np.concatenate([*closed, np.stack([opened, ends], 1)])
-    spans = spans[spans[:, 0] < spans[:, 1]]
-    return spans[spans[:, 0].argsort()]
+    opened = np.maximum(np.append(0, inner[:-1]), starts[runs])
+    closed = np.minimum(np.append(inner[1:], len(x)), ends[runs])
+    settled, stale, followed = inner.copy(), np.ones(len(inner), bool), closed < ends[runs]
+    while len(chosen := np.flatnonzero(stale)[: 1 + _VALUES_AT_ONCE // x.shape[1]]):
+        start, cut, end = opened[chosen], inner[chosen], closed[chosen]
+        means = means_of(x, np.append(start, cut), np.append(cut, end))
+        left, right = (means / norms_of(means)[:, None]).reshape(2, len(chosen), -1)
+        low = np.maximum(start, cut - np.maximum(1, (cut - start) // 2))
+        high = np.minimum(end, cut + np.maximum(1, (end - cut) // 2))
+        moved = np.where(_dots(left, right) < merge, _best_cuts(x, norms, left - right, low, high), start)
+        changed = chosen[(moved != settled[chosen]) & followed[chosen]]
+        settled[chosen], stale[chosen] = moved, False
+        opened[changed + 1], stale[changed + 1] = settled[changed], True
+    spans = np.sort([np.append(starts, settled), np.append(ends, settled)]).T
+    return spans[spans[:, 0] < spans[:, 1]]  # A merge leaves an empty segment behind.
 
 
 def segment(features: np.ndarray, frames: Sequence[int], norm: float, merge: float) -> list[np.ndarray]:

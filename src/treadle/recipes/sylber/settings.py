@@ -41,7 +41,7 @@ class Model(treadle.Section):
     norm_decay: Share = 0.98
     """The share of the norms' statistics that each step keeps."""
     merge_threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Frames of at least this cosine merge. Unset: fitted in stage 1, to find as many segments as it is given."""
+    """Frames of at least this cosine merge. Unset: fitted to give as many segments as the first ones."""
     merge_spread: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Stage 2 draws each step's merge threshold from up to this share of the way to 1."""
 

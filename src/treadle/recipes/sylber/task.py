@@ -19,6 +19,10 @@ from treadle.recipes.sylber.settings import SylberSettings
 from treadle.recipes.sylber.small import SmallEncoder
 from treadle.recipes.sylber.thresholds import NORM_SUMS, Thresholds, norm_sums
 
+_RATES = ("segments_per_second", "first_segments_per_second")
+_FIT_EVERY = 4
+"""The steps between fits of the merge threshold, each of which costs a forward pass."""
+
 
 def members_of(spans: Tensor, time: int) -> Tensor:
     """(batch, segments, 2) to (batch, segments, time): 1 where the segment holds the frame."""
@@ -87,28 +91,35 @@ class Sylber(treadle.Task):
             # Stage 1's teacher has not learnt silence, so there the student, the next teacher, is measured.
             norms = features.detach().norm(dim=-1)
             sums = norm_sums(taught.norm(dim=-1) if own else norms, norms, members.sum(1) > 0, valid)
-        return {"loss": loss, "target_rate": _rate(spans, batch), **sums}, features
+        return {"loss": loss, **sums}, features
 
-    @property
-    def _fits_merge(self) -> bool:
-        return not self.settings.model.own_segments and self.settings.model.merge_threshold is None
+    @torch.no_grad()
+    def _rate_in_use(self, batch: Batch) -> Tensor:
+        """The student's segments per second as in prediction: without dropout, on clean audio."""
+        modes = {module: module.training for module in self.student.modules()}
+        try:
+            features = self.student.eval()(batch.clean, batch.frames).float()
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        return _rate(self._segment(features, batch.frames, self.thresholds.merge), batch)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        values, features = self._distil(batch, None)
-        if self._fits_merge:
-            values["segments_per_second"] = _rate(self._segment(features, batch.frames, self.thresholds.merge), batch)
-        return values
+        rates = {}
+        if self.settings.model.merge_threshold is None and self.current_step % _FIT_EVERY == 0:
+            rates = dict(zip(_RATES, (self._rate_in_use(batch), _rate(batch.spans, batch)), strict=True))
+        return self._distil(batch, None)[0] | rates
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        return dict.fromkeys(("loss", "target_rate", "segments_per_second", *NORM_SUMS), int(batch.frames.sum()))
+        return dict.fromkeys(("loss", *_RATES, *NORM_SUMS), int(batch.frames.sum()))
 
     def after_step(self, step: int) -> None:
         model, means = self.settings.model, self.step_means
         if model.teacher_decay < 1:
             treadle.ema_update(self.teacher, self.student, model.teacher_decay)
         self.thresholds.follow_norms(means, model.norm_decay)
-        if self._fits_merge:
-            self.thresholds.follow_rate(means["segments_per_second"], means["target_rate"])
+        if _RATES[0] in means:
+            self.thresholds.follow_rate(*(means[name] for name in _RATES))
 
     def evaluate(self, batch: Batch) -> dict[str, Any]:
         values, features = self._distil(batch, self.thresholds.merge)

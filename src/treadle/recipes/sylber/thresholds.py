@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from treadle.recipes.sylber.settings import Model
 
-_MERGE_GAIN = 0.1
+_MERGE_GAIN = 0.7
 _SIDES = ("speech", "silence")
 NORM_SUMS = [f"{side}{moment}" for side in _SIDES for moment in ("", "_norm", "_square")]
 
