@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BF16 = torch.cuda.is_bf16_supported() if DEVICE == "cuda" else torch.cpu._is_avx512_bf16_supported()
+"""Without the hardware, bf16 is emulated, and far slower than fp32."""
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -112,6 +114,15 @@ TRAINERS: dict[str, Callable[..., None]] = {
     **{"Treadle": with_treadle, "plain": plain, "bare": bare},
     **{"Lightning": with_lightning, "Accelerate": with_accelerate},
 }
+
+
+def treadles_batches(examples: int, batch_size: int, steps: int) -> list[list[int]]:
+    """The ids in each step of a run with the default seed, for peers to train on."""
+    from treadle.data.order import shuffled
+    from treadle.seeds import derive
+
+    order = shuffled(examples, derive(derive(0, "stage", 0), "order"))
+    return order(torch.arange(steps * batch_size).numpy()).reshape(steps, batch_size).tolist()
 
 
 def preload(trainer: str) -> None:

@@ -21,6 +21,11 @@ def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def scratch_cache(tmp_path_factory):
+    os.environ["TREADLE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # The other tests compare bits with results from the CPU.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -19,7 +19,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README", "docs/tasks", "docs/large-data", "docs/from-lightning", "docs/from-a-loop", "docs/from-funasr"]
+    "page", ["README", "docs/tasks", "docs/lengths", "docs/large-data", "docs/from-lightning", "docs/from-a-loop"]
 )
 def test_the_example_trains(page, monkeypatch, tmp_path):
     monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))

@@ -1,3 +1,4 @@
+import json
 import runpy
 import struct
 from pathlib import Path
@@ -65,3 +66,27 @@ def test_lora_resumes_exactly_and_exports_what_it_trained():
     before, adapted, merged = (model(input_ids=block, labels=block).loss.item() for model in models)
     assert adapted == pytest.approx(whole.metrics["val/loss"], abs=1e-5) == merged
     assert adapted < before - 1e-3
+
+
+def test_a_language_model_gets_the_gradient_of_its_own_padded_loss():
+    from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+    example = runpy.run_path(str(EXAMPLES / "finetune_lm.py"))
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.save_pretrained("base")
+    config = GPT2Config(n_embd=8, n_layer=1, n_head=2, n_positions=128, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    (model := GPT2LMHeadModel(config)).save_pretrained("base")
+    texts = ["To be, or not. " * size for size in (1, 12, 2, 1, 3, 1, 1)]
+    Path("a.txt").write_text("\r\n\r\n".join(texts).strip() + " \r\n\r\nHeld out.", "utf-8-sig", newline="")
+    Path("a.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in [*texts, "Held out."]))
+    settings = {"steps": 1, "batch_size": 7, "optimizer": {"name": "sgd", "lr": 1.0}, "clip_norm": None}
+
+    tokenizer.pad_token = tokenizer.eos_token
+    batch = tokenizer([text + tokenizer.eos_token for text in texts], padding=True, return_tensors="pt")
+    model(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    for name in ("a.txt", "a.jsonl"):
+        example["finetune"](name, "base", f"runs/{name}", **settings)
+        assert "pass_cost" in Path("runs", name, "run.json").read_text()
+        tuned = AutoModelForCausalLM.from_pretrained(f"runs/{name}/model")
+        torch.testing.assert_close(tuned.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)

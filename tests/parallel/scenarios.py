@@ -72,7 +72,7 @@ def troubled(folder, trouble, **settings):
 
 def recut(folder, **settings):
     data, lengths = kit.corpus()
-    settings |= {"collate": kit.pad, "batch_size": 31, "steps": 2, "optimizer": kit.SGD}
+    settings |= {"collate": kit.pad, "batch_size": 31, "steps": 2, "optimizer": "muon"}
     return treadle.fit(kit.WideTagger(), data, data[:37], run_dir=folder, **{"lengths": lengths} | settings)
 
 

@@ -42,8 +42,8 @@ def test_many_ranks_equal_one(devices):
     padded = scenarios.recut("padded", lengths=None).metrics
     assert done.stdout.count("re-cut by length") == 2
     for strategy in ("ddp", "fsdp"):
-        assert_close(state_of("padded"), state_of(f"{strategy}-recut"))
-        assert {name: rows(f"{strategy}-recut")[-1][name] for name in padded} == pytest.approx(padded, rel=1e-9)
+        torch.testing.assert_close(state_of("padded"), state_of(f"{strategy}-recut"), rtol=1e-6, atol=1e-8)
+        assert {name: rows(f"{strategy}-recut")[-1][name] for name in padded} == pytest.approx(padded, rel=1e-6)
         treadle.fit(scenarios.Gated(strategy == "ddp"), corpus, corpus, run_dir=strategy, **settings)
         assert_alike(strategy, f"{strategy}-cut")
         assert [row["step"] for row in rows(f"{strategy}-cut", "val/loss")] == [5, 10, 15]

@@ -87,9 +87,9 @@ class Group(OpenSection):
 
 class Optimizer(OpenSection):
     name: str = "adamw"
-    """`adamw`, `adam`, `sgd` or a class's import path. Other keys are that class's own arguments."""
+    """`adamw`, `adam`, `sgd`, `muon` or a class's import path. Other keys are that class's own arguments."""
     lr: NonNegativeFloat | None = None
-    """The peak learning rate; by default the class's own, 1e-3 for the three above."""
+    """The peak learning rate; by default the class's own, 1e-3 for the four above."""
     groups: list[Group] = []
     """Parameters with arguments of their own."""
 

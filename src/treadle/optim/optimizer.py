@@ -14,6 +14,7 @@ from treadle.optim import fused
 from treadle.world import local
 
 _TORCH = {"adamw": "torch.optim.AdamW", "adam": "torch.optim.Adam", "sgd": "torch.optim.SGD"}
+_KNOWN = _TORCH | {"muon": "treadle.optim.muon.Muon"}
 _GROUPS, _MASTER = "/groups", "/master/"
 
 
@@ -41,12 +42,12 @@ def _fusable(module: nn.Module, groups: list[dict[str, Any]]) -> bool:
 
 
 def _construct(name: str, options: Mapping[str, Any], groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    if name not in _TORCH and "." not in name and ":" not in name:
+    if name not in _KNOWN and "." not in name and ":" not in name:
         raise InputError(
-            f"optimizer: '{name}' is not adamw, adam, sgd or an import path such as torch.optim.RMSprop."
-            f"{suggest(name, _TORCH)}"
+            f"optimizer: '{name}' is not adamw, adam, sgd, muon or an import path such as torch.optim.RMSprop."
+            f"{suggest(name, _KNOWN)}"
         )
-    kind = imported(_TORCH.get(name, name), "optimizer")
+    kind = imported(_KNOWN.get(name, name), "optimizer")
     if kind is torch.optim.LBFGS:
         raise InputError(
             "optimizer: LBFGS evaluates the loss again within a step, which Treadle does not. Use another."

@@ -33,7 +33,7 @@ class Corpus(NamedTuple):
             (seconds > max_seconds, f"Cut such files to {max_seconds:g} s, or raise data.max_seconds."),
             (seconds == 0, "Remove such entries: under 25 ms, there is nothing to hear."),
         ):
-            sources = [(utterances[index].source, seconds[index]) for index in np.flatnonzero(bad)]
+            sources = [(utterances[index].source, seconds[index]) for index in np.flatnonzero(bad).tolist()]
             if lines := [source.blame(f"{source.files[0]} lasts {length:g} s.") for source, length in sources]:
                 raise treadle.InputError(listed(lines, separator="\n") + "\n" + remedy)
         return cls(utterances, banks, np.arange(len(utterances)))

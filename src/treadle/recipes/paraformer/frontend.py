@@ -124,13 +124,13 @@ class Frontend:
     def _mask(self, features: np.ndarray, augment: Augment) -> None:
         """SpecAug, on (frames, lfr_m, bins) in place."""
 
-        def stretches(count: int, widest: int, size: int) -> Iterator[slice]:
+        def stretches(count: int, widest: float, size: int) -> Iterator[slice]:
             for width, place in np.random.random((count, 2)).tolist():
                 width = int(width * min(widest, size))
                 start = int(place * (size - width + 1))
                 yield slice(start, start + width)
 
-        for bins in stretches(augment.frequency_masks, augment.frequency_width, self.shape.bins):
+        for bins in stretches(augment.frequency_masks, augment.frequency_width * self.shape.bins, self.shape.bins):
             features[:, :, bins] = 0
         rows = features.reshape(-1, self.shape.bins)
         widest = min(augment.time_width * self.shape.lfr_m // self.shape.lfr_n, len(rows) // 5)

@@ -19,8 +19,10 @@ from treadle.recipes.paraformer.text import Vocabulary
 
 Part = TypeVar("Part", Shape, Objective)
 _MOST_HELD_OUT = 2000
+_FUNASR_FRONTEND = Shape(bins=80, lfr_m=7, lfr_n=6)
+"""What an am.mvn is nearly always made for."""
 _TOKEN_LAYERS = ["decoder.embed", "decoder.output_layer"]
-_GENERATED = {"steps": 400, "eval_every": 100}
+_GENERATED = {"steps": 300}
 _FINE_TUNING = {"epochs": 10, "eval_every": "1 epoch", "optimizer": {"name": "adam", "lr": 2e-4}}
 
 
@@ -38,8 +40,8 @@ def _origin(settings: ParaformerSettings) -> tuple[Bundle, Path] | None:
     return None
 
 
-def _shape(model: Model, base: Bundle | None, origin: object) -> Shape:
-    shape = _with_settings(base.shape if base else Shape(), model)
+def _shape(model: Model, data: Data, base: Bundle | None, origin: object) -> Shape:
+    shape = _with_settings(base.shape if base else _FUNASR_FRONTEND if data.cmvn else Shape(), model)
     if base and (changed := [n for n, value in vars(shape).items() if value != getattr(base.shape, n)]):
         raise treadle.InputError(
             f"model.{changed[0]} is {getattr(shape, changed[0])}, but {getattr(base.shape, changed[0])} in {origin}. "
@@ -78,15 +80,28 @@ def _in_splits(speech: Speech, corpus: Corpus, splits: int) -> Any:
     return treadle.Splits(speech, [sum(sizes[start:end]) for start, end in borders])
 
 
+def _sample(corpus: Corpus, vocabulary: Vocabulary) -> dict[int, list[int]]:
+    """The tokens of up to 20,000 utterances."""
+    ids = corpus.ids[:: -(-len(corpus.ids) // 20_000)].tolist()
+    return {index: vocabulary.encode(corpus.utterances[index].text) for index in ids}
+
+
+def _paced(shape: Shape, corpus: Corpus, vocabulary: Vocabulary) -> Shape:
+    """CTC and CIF need more inputs than tokens, and letters come faster than words do."""
+    encoded = _sample(corpus, vocabulary)
+    frames_per_token = int(corpus.banks.lengths[list(encoded)].sum()) // max(1, sum(map(len, encoded.values())))
+    step = min(shape.lfr_n, max(2, frames_per_token // 2))
+    return replace(shape, lfr_n=step, lfr_m=step + 1)
+
+
 def _coverage(corpus: Corpus, vocabulary: Vocabulary) -> list[str]:
     """Notes on the training set. It is refused if the vocabulary cannot spell it."""
-    ids = corpus.ids[:: -(-len(corpus.ids) // 20_000)]
-    encoded = [vocabulary.encode(corpus.utterances[index].text) for index in ids]
-    unknown = sum(each.count(vocabulary.unknown) for each in encoded) / max(1, sum(map(len, encoded)))
+    encoded = _sample(corpus, vocabulary)
+    unknown = sum(ids.count(vocabulary.unknown) for ids in encoded.values()) / max(1, sum(map(len, encoded.values())))
     minutes = corpus.banks.lengths[corpus.ids].sum() / FRAMES_PER_SECOND / 60
     notes = [f"{len(corpus.ids):,} utterances, {minutes:,.1f} minutes; {len(vocabulary.tokens):,} tokens."]
     if unknown:
-        first = corpus.utterances[next(i for i, each in zip(ids, encoded, strict=True) if vocabulary.unknown in each)]
+        first = corpus.utterances[next(index for index, ids in encoded.items() if vocabulary.unknown in ids)]
         notes += [f"{unknown:.1%} of the transcripts' tokens are not in the vocabulary, first in {first.source.where}."]
         if unknown > 0.5:
             raise treadle.InputError(f"{notes[-1]} Give a token list for this language, or data.tokens=characters.")
@@ -97,8 +112,7 @@ def _defaults(settings: ParaformerSettings, generated: bool, fine_tuning: bool) 
     small = yaml.safe_load(Path(__file__).with_name("small.yaml").read_text())
     defaults = {key: value for key, value in small.items() if key not in ("defaults", "data")}
     changes: dict[str, Any] = _FINE_TUNING if fine_tuning else _GENERATED if generated else {}
-    if changes:
-        defaults = {key: value for key, value in defaults.items() if key not in ("steps", "epochs")} | changes
+    defaults = {key: value for key, value in defaults.items() if key != "steps" or not fine_tuning} | changes
     for name in ("optimizer", "schedule"):  # Their arguments would not suit another kind.
         section = getattr(settings, name)
         if "name" in section.model_fields_set and section.name != defaults[name]["name"]:
@@ -112,7 +126,7 @@ def make_job(settings: ParaformerSettings, assets: dict[str, Any] | None, evalua
     """See `build`."""
     data, model = settings.data, settings.model
     base, origin = (Bundle.of(assets), "the run's weights") if assets else _origin(settings) or (None, None)
-    shape = _shape(model, base, origin)
+    shape = _shape(model, data, base, origin)
     listed = Vocabulary.read(data.tokens, data.seg_dict) if isinstance(data.tokens, Path) and not assets else None
     cmvn = Cmvn.read(data.cmvn, shape) if data.cmvn and not assets else base.cmvn if base else None
     train, val = _corpora(data, shape, evaluating)
@@ -121,6 +135,8 @@ def make_job(settings: ParaformerSettings, assets: dict[str, Any] | None, evalua
         vocabulary = base.vocabulary
     else:
         vocabulary = listed or Vocabulary.derive(fitted_on.texts, str(data.tokens))
+    if not (base or data.cmvn or model.lfr_n):
+        shape = _with_settings(_paced(shape, fitted_on, vocabulary), model)
     objective = _with_settings(base.objective if base else Objective(), model)
     longest = max(int(fitted_on.banks.lengths.max()), base.longest if base else 0)
     bundle = Bundle(shape, objective, vocabulary, cmvn or Cmvn.fit(fitted_on.banks, fitted_on.ids, shape), longest)

@@ -7,14 +7,16 @@ model:
   encoder_blocks: 50
   decoder_blocks: 16
   kernel: 11
+  bins: 80
   lfr_m: 7
   lfr_n: 6
   dropout: 0.1
   attention_dropout: 0.1
   ctc_weight: 0.0
   sampling_ratio: 0.75
+  per_token: true
 data:
-  augment: {speed: 0.1, tempo: 0, colour: 0, frequency_masks: 1, frequency_width: 30, time_masks: 1, time_width: 72}
+  augment: {speed: 0.1, tempo: 0, colour: 0, frequency_masks: 1, frequency_width: 0.375, time_masks: 1, time_width: 72}
 epochs: 150
 batch_length: 25000
 optimizer: {name: adam, lr: 5.0e-4}

@@ -15,15 +15,15 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 class Shape:
     """What the weights are made for. The defaults are the `small` preset's."""
 
-    width: int = 128
-    heads: int = 4
-    hidden: int = 384
+    width: int = 64
+    heads: int = 2
+    hidden: int = 128
     encoder_blocks: int = 4
     decoder_blocks: int = 1
-    kernel: int = 11
-    lfr_m: int = 7
-    lfr_n: int = 6
-    bins: int = 80
+    kernel: int = 5
+    lfr_m: int = 9
+    lfr_n: int = 8
+    bins: int = 32
     dither: float = 1.0
     end_token: bool = True
     """FunASR's `predictor_bias`."""
@@ -34,13 +34,13 @@ class Shape:
 class Objective:
     """How they are trained."""
 
-    dropout: float = 0.1
+    dropout: float = 0.0
     attention_dropout: float = 0.0
-    ctc_weight: float = 0.3
+    ctc_weight: float = 0.4
     count_weight: float = 1.0
     sampling_ratio: float = 0.4
     label_smoothing: float = 0.1
-    per_token: bool = True
+    per_token: bool = False
 
 
 class Model(treadle.Section):
@@ -59,7 +59,9 @@ class Model(treadle.Section):
     lfr_m: PositiveInt | None = None
     """The 10 ms frames that are stacked into one input."""
     lfr_n: PositiveInt | None = None
-    """The frames from one input to the next."""
+    """The frames from one input to the next. By default up to 8, while there are two inputs for each token."""
+    bins: Annotated[int, Field(ge=8, le=128, multiple_of=2)] | None = None
+    """Of the mel filter bank."""
     dither: NonNegativeFloat | None = None
     """Kaldi's, applied as its mean energy, so features are repeatable."""
     dropout: Share | None = None
@@ -76,15 +78,15 @@ class Model(treadle.Section):
 
 
 class Augment(treadle.Section):
-    speed: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    speed: Annotated[float, Field(ge=0, le=0.5)] = 0.12
     """Play up to this much faster or slower, with the pitch following."""
-    tempo: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    tempo: Annotated[float, Field(ge=0, le=0.5)] = 0.15
     """The same again, with the pitch kept."""
-    colour: NonNegativeFloat = 0.5
+    colour: NonNegativeFloat = 0.7
     """The spread of a random gain and a smooth random equaliser, in units of log energy (4.3 dB)."""
     frequency_masks: NonNegativeInt = 2
-    frequency_width: PositiveInt = 15
-    """A mask covers fewer bins than this."""
+    frequency_width: Annotated[float, Field(gt=0, le=1)] = 0.18
+    """A mask covers less than this share of the bins."""
     time_masks: NonNegativeInt = 2
     time_width: PositiveInt = 10
     """A mask covers fewer 10 ms frames than this, and at most a fifth of the utterance."""
