@@ -21,7 +21,8 @@ import torch.nn.functional as F
 import treadle
 from treadle.recipes.ipad import build
 from treadle.recipes.ipad.exam import auc
-from treadle.recipes.ipad.scoring import Reading, cues
+from treadle.recipes.ipad.motion import speeds
+from treadle.recipes.ipad.scoring import Reading, cues, surroundings
 
 from harness import Figures, table
 
@@ -54,8 +55,11 @@ def baselines(run: treadle.Run) -> dict[str, Figures]:
     scores: dict[str, list[float]] = {}
     for trial in exam.trials:
         frames = torch.tensor(trial.video.frames).float()
-        for name, reference in references.items():
-            errors = (frames - reference(frames)).square().mean(1)
+        maps = {name: (frames - reference(frames)).square().mean(1) for name, reference in references.items()}
+        if job.task.motion:
+            clips = surroundings(frames, model.frames)
+            maps["Speed alone"] = torch.cat([speeds(torch.stack(clip)[None]) for clip, _ in clips]).square()
+        for name, errors in maps.items():
             scores.setdefault(name, []).extend(errors.mean((1, 2)).tolist())
             worst = F.avg_pool2d(errors, model.region, 1).amax((1, 2)).tolist()
             smoothed = cues((Reading(error, 0) for error in worst), model, None)

@@ -45,7 +45,7 @@ class JpegClips:
 
 def plain(folder: str, workers: int, threads: int) -> list[float]:
     torch.set_num_threads(threads)
-    task = Detector(MODEL, Scene(np.full((1, HEIGHT, WIDTH), 110, np.uint8), 30, 15, CYCLE, None))
+    task = Detector(MODEL, Scene(np.full((1, HEIGHT, WIDTH), 110, np.uint8), 30, 1, 1, CYCLE, None))
     optimizer, times = torch.optim.AdamW(task.parameters(), 4e-3), []
     loader = DataLoader(JpegClips(folder), BATCH, shuffle=True, num_workers=workers)
     for batch in itertools.islice(loader, WARM_UP + STEPS):

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 from treadle.config.compose import compose, locate
 from treadle.recipes.ipad.model import Memory, Network
+from treadle.recipes.ipad.motion import speeds
 from treadle.recipes.ipad.scene import Scene
 from treadle.recipes.ipad.settings import Model
 from treadle.recipes.ipad.swin import VideoSwin, WindowAttention
@@ -21,7 +22,7 @@ def seeded():
 
 
 def detector(shape=(1, 16, 16), period=20, **model):
-    return Detector(Model(**TINY | model), Scene(np.full(shape, 100, np.uint8), 50, 25, period, None))
+    return Detector(Model(**TINY | model), Scene(np.full(shape, 100, np.uint8), 50, 0.5, 1, period, None))
 
 
 def batch(shape=(1, 16, 16), frames=4):
@@ -104,6 +105,23 @@ def test_any_frame_size_trains_and_is_measured(shape, model, bf16):
     loss.backward()
     assert all(parameter.grad.isfinite().all() for parameter in task.parameters())
     assert measured.maps.shape == (3, *shape[1:]) and {each.dtype for each in measured} == {torch.float32}
+
+
+@pytest.mark.parametrize("contrast", [60, 120])
+def test_speed_is_in_pixels_a_frame_whatever_the_contrast(contrast):
+    time, y, x = torch.meshgrid(torch.arange(3), torch.arange(30), torch.arange(30), indexing="ij")
+    waves = (0.6 * (x - 0.3 * time)).sin() + (0.6 * (y + 0.4 * time)).sin()
+    measured = speeds((128 + contrast / 2 * waves).round().byte()[None, :, None])
+    assert measured.median() == pytest.approx(0.5, rel=0.15)
+
+
+def test_speed_is_scored_only_without_a_cycle_and_is_never_rebuilt_above_the_usual():
+    still, places = torch.full((1, 4, 1, 16, 16), 100, dtype=torch.uint8), torch.tensor([2])
+    periodic, cycleless = detector().eval(), detector(period=None).eval()
+    for task in (periodic, cycleless):
+        task.model.decoder[-1].linear.bias.data.fill_(3)
+    assert periodic.measure(still, places).errors == pytest.approx(3**2)
+    assert cycleless.measure(still, places).errors == pytest.approx(0.1 * 3**2 + 0.9 * (1 / 0.5) ** 2)
 
 
 def test_every_tensor_follows_the_tasks_device():

@@ -108,7 +108,7 @@ def test_auc_counts_pairs():
 
 
 def test_the_test_footage_sets_neither_scale_nor_threshold():
-    random, scene = np.random.default_rng(0), Scene(np.zeros((1, 1, 1), np.uint8), 1, 1, 10, None)
+    random, scene = np.random.default_rng(0), Scene(np.zeros((1, 1, 1), np.uint8), 1, 1, 1, 10, None)
     trials = [Trial(counting(20), np.full(20, faulty)) for faulty in (False, True)]
     model, normal = Model(smoothing=1, period_window=0, false_alarms=0.05), random.random(200)
     errors, phases = np.concatenate([normal, random.random(20) / 2, 5 + random.random(20)]), random.random(240)

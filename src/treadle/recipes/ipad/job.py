@@ -27,7 +27,7 @@ def training_job(settings: IpadSettings, continued: bool) -> treadle.Job:
     train, held_out, cycles = footage.normal_footage(data, videos, model.frames, notes)
     clips = Clips(train, model.frames, "wrap" if cycles and cycles.cut else "omit")
     clips.fingerprint = fingerprint
-    scene = Scene.of(train, cycles.period if cycles else None)
+    scene = Scene.of(clips, cycles.period if cycles else None)
     exam = Exam(model, scene, held_out, footage.trials(data, scene.shape, notes))
     notes += _check_apart(scene, train, exam)
     counts = (sum(map(len, part)) for part in (train, held_out, [trial.video for trial in exam.trials]))

@@ -116,7 +116,7 @@ class Network(nn.Module):
 
     def __init__(self, model: Model, shape: Sequence[int], periodic: bool) -> None:
         super().__init__()
-        colours, sides = shape[0] + (model.motion > 0), shape[1:]
+        colours, sides = shape[0] + (model.motion_share(periodic) > 0), shape[1:]
         self.encoder = VideoSwin(
             colours, model.patch, model.width, model.depths, model.heads, model.window, model.drop_path, model.lora_rank
         )

@@ -22,6 +22,7 @@ model:
   background: false
   entropy_weight: 0.0002
   phase_weight: 0.02
+  motion: 0
   region: 0
   smoothing: 1
   period_window: 5

@@ -2,17 +2,20 @@
 so that weights taken to another machine do not bring the first machine's background along."""
 
 import base64
-from collections.abc import Sequence
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from treadle.errors import InputError
 from treadle.media.images import Shape
-from treadle.recipes.ipad.clips import Video
+from treadle.recipes.ipad.clips import Clips
+from treadle.recipes.ipad.motion import speeds
 
-_SAMPLED_FRAMES = 2000
+_SAMPLED_CLIPS = 400
+_USUAL = 0.8
 
 
 @dataclass(frozen=True)
@@ -21,27 +24,30 @@ class Scene:
     """uint8, (colours, H, W)"""
     spread: float
     """The root mean square distance of frames from the mean frame, in grey levels."""
-    change: float
-    """The same, from the frame before."""
+    speed: float
+    """The root mean square speed of their pixels."""
+    top_speed: float
+    """The fastest usual one: four fifths of the sum of squared speeds lie below it."""
     period: float | None
     """Frames in a cycle."""
     rate: float | None
     """Frames a second, if the footage says."""
 
     @classmethod
-    def of(cls, videos: Sequence[Video], period: float | None) -> "Scene":
+    def of(cls, clips: Clips, period: float | None) -> "Scene":
         # A random sample, since one at even steps may fall in with the cycle.
-        random, share = np.random.default_rng(0), _SAMPLED_FRAMES / sum(map(len, videos))
-        total, count, squares, changes = np.zeros(videos[0].frames.shape[1:]), 0, 0.0, 0.0
-        for video in videos:
-            frames = video.frames
-            for index in 1 + np.flatnonzero(random.random(len(frames) - 1) < share):
-                frame = frames[index].astype(float)
-                total, count = total + frame, count + 1
-                squares, changes = squares + (frame**2).mean(), changes + ((frame - frames[index - 1]) ** 2).mean()
-        mean = total / count
-        spread, change = (max(1.0, each) ** 0.5 for each in (squares / count - (mean**2).mean(), changes / count))
-        return cls(mean.round().astype(np.uint8), float(spread), float(change), period, videos[0].rate)
+        sample = np.sort(np.random.default_rng(0).permutation(len(clips))[:_SAMPLED_CLIPS])
+        total, squares, moving = torch.zeros((), dtype=torch.float64), 0.0, []
+        for index in sample.tolist():
+            frames = clips[index]["frames"]
+            total, squares = total + frames.double().mean(0), squares + float(frames.double().square().mean())
+            step = math.ceil(frames.shape[-1] / 64)
+            moving.append(speeds(frames[None])[0, ::step, ::step].flatten().clone())
+        mean, energies = (total / len(sample)).numpy(), np.sort(torch.cat(moving).double().square().numpy())
+        spread = max(1.0, squares / len(sample) - float((mean**2).mean())) ** 0.5
+        top = energies[energies.cumsum().searchsorted(_USUAL * energies.sum())]
+        speed, top_speed = (max(1e-4, float(each)) ** 0.5 for each in (energies.mean(), top))
+        return cls(mean.round().astype(np.uint8), spread, speed, top_speed, period, clips.videos[0].rate)
 
     @property
     def shape(self) -> Shape:

@@ -50,8 +50,9 @@ class Model(treadle.Section):
     """Weight of the entropy of the memory's addressing."""
     phase_weight: NonNegativeFloat = 0.2
     """Weight of the phase's cross-entropy."""
-    motion: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """Above 0, each pixel's change since the last frame is one more channel, with this share of the error."""
+    motion: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Above 0, each pixel's speed is one more channel, with this share of the error. By default, 0.9 for footage
+    without a cycle, which has no other check of its timing, and else 0."""
 
     region: NonNegativeInt = 12
     """A frame's error is that of its worst square of this many pixels a side; with 0, of the whole frame."""
@@ -69,6 +70,9 @@ class Model(treadle.Section):
         if self.period_window == 1:
             raise ValueError("model.period_window must be at least 2 frames, or 0 for no period check.")
         return self
+
+    def motion_share(self, periodic: bool) -> float:
+        return (0.0 if periodic else 0.9) if self.motion is None else self.motion
 
 
 class Data(treadle.Section):

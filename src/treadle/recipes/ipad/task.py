@@ -11,6 +11,7 @@ from torch import Tensor
 import treadle
 from treadle.recipes.ipad.exam import Exam
 from treadle.recipes.ipad.model import Network, Rebuilt
+from treadle.recipes.ipad.motion import speeds
 from treadle.recipes.ipad.scene import Scene
 from treadle.recipes.ipad.settings import Model
 
@@ -41,24 +42,26 @@ class Detector(treadle.Task):
         super().__init__()
         self.model = Network(model, scene.shape, scene.period is not None)
         self.settings, self.period, self.exam = model, scene.period, exam
+        self.motion, self.top_speed = model.motion_share(scene.period is not None), scene.top_speed
         centre = torch.tensor(scene.mean_frame[:, None] if model.background else 127.5, dtype=torch.float32)
         self.register_buffer("centre", centre, persistent=False)
-        self.unit = scene.spread if model.background else 127.5
-        self.motion_gain = self.unit / scene.change if model.background else 0.5
+        # Without the background's scaling, the decoder ends in tanh, and its targets should stay within 1.
+        self.unit, self.speed_unit = (scene.spread, scene.speed) if model.background else (127.5, 4.0)
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {
-            name: each.mean() for name, each in self._terms(*self._rebuild(batch["frames"]), batch["phase"]).items()
-        }
+        clips = self._clips(batch["frames"])
+        return {name: each.mean() for name, each in self._terms(self.model(clips), clips, batch["phase"]).items()}
 
     def measure(self, frames: Tensor, places: Tensor) -> Measured:
         """The frame at each of `places`, (B,), in uint8 clips, (B, T, colours, H, W)."""
-        return self._measure(*self._rebuild(frames), places)
+        clips = self._clips(frames)
+        return self._measure(self.model(clips), clips, places)
 
     def evaluate(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        rebuilt, errors = self._rebuild(batch["frames"])
-        measured = self._measure(rebuilt, errors, batch["place"])
-        return self._terms(rebuilt, errors, batch["phase"]) | {"errors": measured.errors, "phases": measured.phases}
+        clips = self._clips(batch["frames"])
+        rebuilt = self.model(clips)
+        measured = self._measure(rebuilt, clips, batch["place"])
+        return self._terms(rebuilt, clips, batch["phase"]) | {"errors": measured.errors, "phases": measured.phases}
 
     def summarize(self, results: Mapping[str, Any]) -> dict[str, float]:
         """The losses are of the held-out normal footage alone, so `val/loss` can choose weights fairly."""
@@ -71,20 +74,21 @@ class Detector(treadle.Task):
         loss = sum(mean for name, mean in means.items() if name.startswith("loss/"))
         return {"loss": loss, **means, **metrics}
 
-    def _rebuild(self, frames: Tensor) -> tuple[Rebuilt, Tensor]:
-        """The network's outputs, and each pixel's squared error, (B, T, H, W)."""
-        clips, share = (frames.transpose(1, 2) - self.centre) / self.unit, self.settings.motion
-        if share:
-            # Its size only: the sign of a change is fine texture, which no bottleneck can rebuild.
-            change = clips.diff(dim=2).abs().mean(1, keepdim=True) * self.motion_gain
-            clips = torch.cat([clips, torch.cat([change[:, :, :1], change], 2)], 1)
-        rebuilt = self.model(clips)
-        errors = (rebuilt.clips - clips).square()
-        return rebuilt, errors[:, :-1].mean(1).lerp(errors[:, -1], share) if share else errors.mean(1)
+    def _clips(self, frames: Tensor) -> Tensor:
+        """The network's input, (B, channels, T, H, W): the scaled colours and then, with motion, the speed."""
+        clips = (frames.transpose(1, 2) - self.centre) / self.unit
+        if not self.motion:
+            return clips
+        return torch.cat([clips, (speeds(frames) / self.speed_unit)[:, None, None].expand_as(clips[:, :1])], 1)
 
-    def _terms(self, rebuilt: Rebuilt, errors: Tensor, phases: Tensor) -> dict[str, Tensor]:
+    def _errors(self, rebuilt: Tensor, given: Tensor) -> Tensor:
+        """Each pixel's squared error: (B, channels, ...) to (B, ...)."""
+        errors = (rebuilt - given).square()
+        return errors[:, :-1].mean(1).lerp(errors[:, -1], self.motion) if self.motion else errors.mean(1)
+
+    def _terms(self, rebuilt: Rebuilt, clips: Tensor, phases: Tensor) -> dict[str, Tensor]:
         """For each clip, (B,)."""
-        terms = {"loss/reconstruction": errors.mean((1, 2, 3))}
+        terms = {"loss/reconstruction": self._errors(rebuilt.clips, clips).mean((1, 2, 3))}
         if (weights := rebuilt.weights) is not None:
             entropy = -(weights * (weights + 1e-12).log()).sum(2).mean(1)
             terms["loss/entropy"] = self.settings.entropy_weight * entropy
@@ -106,11 +110,15 @@ class Detector(treadle.Task):
         chances, angles = logits.float().softmax(1), math.tau * self._class_phases(logits)
         return torch.atan2((chances * angles.sin()).sum(1), (chances * angles.cos()).sum(1)) / math.tau % 1
 
-    def _measure(self, rebuilt: Rebuilt, errors: Tensor, places: Tensor) -> Measured:
-        maps = errors[torch.arange(len(places), device=places.device), places]
+    def _measure(self, rebuilt: Rebuilt, clips: Tensor, places: Tensor) -> Measured:
+        rows = torch.arange(len(places), device=places.device)
+        frames, given = rebuilt.clips[rows, :, places], clips[rows, :, places]
+        if self.motion:  # A decoder readily draws speeds that it never saw, and would explain a fast intruder away.
+            frames[:, -1] = frames[:, -1].clamp(max=self.top_speed / self.speed_unit)
+        maps = self._errors(frames, given)
         height, width = (min(self.settings.region or side, side) for side in maps.shape[1:])
         regions = F.avg_pool2d(F.avg_pool2d(maps, (height, 1), 1), (1, width), 1)
         phases = maps.new_zeros(len(maps))
         if self.period and rebuilt.phase_logits is not None:
-            phases = (self._phase(rebuilt.phase_logits) + (places - errors.shape[1] // 2) / self.period) % 1
+            phases = (self._phase(rebuilt.phase_logits) + (places - clips.shape[2] // 2) / self.period) % 1
         return Measured(regions.amax((1, 2)), phases, maps)
