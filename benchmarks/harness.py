@@ -22,6 +22,12 @@ def peak_megabytes() -> float:
     return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
+def phase_seconds(run: Path) -> Figures:
+    """What a run spent on `data`, `compute` (forward, backward and update), `eval` and `save`."""
+    spans = [json.loads(line).get("seconds", {}) for line in (run / "timeline.jsonl").read_text().splitlines()]
+    return {phase: sum(span.get(phase, 0) for span in spans) for phase in ("data", "compute", "eval", "save")}
+
+
 def measure(script: str, *arguments: object, launcher: Sequence[str] = ()) -> Figures:
     """Run `script --one ARGUMENTS` in an empty folder, and return what it reported."""
     with tempfile.TemporaryDirectory() as folder:

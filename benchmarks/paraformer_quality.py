@@ -12,7 +12,7 @@ from pathlib import Path
 from corpora import speech_corpus
 from harness import main, measure, table
 
-OVERRIDES = {"generated": [], "an4": [], "fsdd": []}
+OVERRIDES = {"generated": [], "an4": [], "fsdd": ["batch_size=32", "steps=2200"]}
 
 
 def one(name: str) -> dict[str, float]:
@@ -25,7 +25,8 @@ def one(name: str) -> dict[str, float]:
     subprocess.run([sys.executable, "-m", "treadle", "train", *job, *OVERRIDES[name], "run_dir=run"], check=True)
     seconds, run = time.perf_counter() - began, treadle.Run("run")
     metrics = run.evaluate([f"data.val={folder / 'test.jsonl'}"]) if folder else run.metrics
-    return {"seconds": seconds, "word error": metrics["val/wer"], "character error": metrics["val/cer"]}
+    times = {"seconds": seconds, "CPU seconds": sum(os.times()[2:4])}
+    return {**times, "word error": metrics["val/wer"], "character error": metrics["val/cer"]}
 
 
 def compare() -> None:

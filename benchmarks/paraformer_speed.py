@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from harness import interleaved, main, measure, table
+from harness import interleaved, main, measure, phase_seconds, table
 
 BATCH, STEPS = 16, 59
 SPECAUG = {"apply_time_warp": False, "freq_mask_width_range": [0, 8], "num_freq_mask": 1, "lfr_rate": 6}
@@ -55,8 +55,7 @@ def one(name: str) -> dict[str, float]:
     steps = STEPS if name == "Treadle" else 1
     treadle.train("paraformer", [*settings, f"batch_size={BATCH}", f"steps={steps}", "run_dir=run"])
     if name == "Treadle":
-        spans = [json.loads(line).get("seconds", {}) for line in Path("run/timeline.jsonl").read_text().splitlines()]
-        waiting, computing = (sum(span.get(part, 0) for span in spans) for part in ("data", "compute"))
+        waiting, computing = map(phase_seconds(Path("run")).get, ("data", "compute"))
         seconds, extra = waiting + computing, {"share waiting for data": waiting / (waiting + computing)}
     else:
         treadle.Run("run").export_as("funasr", "model")

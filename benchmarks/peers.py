@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,12 +24,14 @@ class Work:
     epochs: int
     fused: bool = False
     bf16: bool = False
+    collate: Callable[[list[Any]], Any] | None = None
+    lengths: list[int] | None = None
 
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.model.parameters(), 1e-3, weight_decay=1e-4, fused=self.fused or None)
 
     def loader(self, sampler: DistributedSampler | None = None) -> DataLoader:
-        options = {"pin_memory": self.fused and DEVICE == "cuda", "sampler": sampler}
+        options = {"pin_memory": self.fused and DEVICE == "cuda", "sampler": sampler, "collate_fn": self.collate}
         return DataLoader(self.data, self.batch_size // RANKS, shuffle=sampler is None, **options)
 
 
@@ -107,6 +110,7 @@ def with_treadle(work: Work, **settings: object) -> None:
     import treadle
 
     task, optimizer = treadle.Supervised(work.model, nn.CrossEntropyLoss()), {"lr": 1e-3, "weight_decay": 1e-4}
+    settings |= {"collate": work.collate, "lengths": work.lengths}
     treadle.fit(task, work.data, batch_size=work.batch_size, epochs=work.epochs, optimizer=optimizer, **settings)
 
 

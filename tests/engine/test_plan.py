@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import treadle
-from treadle.engine.fastpaths import quick_dropout
+from treadle.engine.dropout import quick_dropout
 from treadle.engine.hardware import Hardware
 
 from kit import Recorder, assert_same, assert_same_run, classifier, exact_classifier, pause_at, points

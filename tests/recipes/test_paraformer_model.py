@@ -10,7 +10,7 @@ import treadle
 from treadle.config.compose import compose, locate
 from treadle.recipes.paraformer.cif import integrate
 from treadle.recipes.paraformer.data import collate
-from treadle.recipes.paraformer.frontend import Cmvn, Frontend, filter_banks
+from treadle.recipes.paraformer.frontend import at_speed, filter_banks
 from treadle.recipes.paraformer.generated import speak
 from treadle.recipes.paraformer.predict import pieces
 from treadle.recipes.paraformer.settings import Objective, Shape
@@ -25,7 +25,7 @@ SHAPE = Shape(width=16, heads=2, hidden=24, encoder_blocks=2, bins=8, lfr_m=3, l
 def model(shape=SHAPE, **objective):
     torch.manual_seed(0)
     vocabulary = Vocabulary.derive(["a b c"], "words")
-    return Paraformer(vocabulary, shape, Objective(dropout=0, **objective)).double()
+    return Paraformer(vocabulary, shape, Objective(**objective)).double()
 
 
 def examples():
@@ -94,10 +94,9 @@ def test_the_decoder_glances_at_a_share_of_its_errors_and_only_in_training():
 
 @pytest.mark.parametrize("speed", [0.9, 1.1])
 def test_speed_perturbation_is_near_to_resampling(speed):
-    samples, shape = speak(["ama", "eua", "oie"], np.random.default_rng(0)).astype(np.float32), Shape()
+    samples, shape = speak(["ama", "eua", "oie"], np.random.default_rng(0)).astype(np.float32), Shape(bins=80)
     banks, truth = (next(filter_banks([x], shape)) for x in (samples, soxr.resample(samples, 16000 * speed, 16000)))
-    frontend = Frontend(shape, Cmvn([0] * 560, [1] * 560))
-    warped, stretched = frontend.at_speed(banks, speed), frontend.at_speed(banks, 1, speed)
+    warped, stretched = at_speed(banks, speed), at_speed(banks, 1, speed)
     assert abs(len(warped) - len(truth)) <= 1
     errors = [np.square(each[:90] - truth[:90]).mean() for each in (warped, stretched)]
     assert errors[0] < 0.6 * errors[1]

@@ -13,6 +13,7 @@ from treadle.engine import tally
 from treadle.engine.buffers import Buffers
 from treadle.engine.hardware import autocast
 from treadle.engine.objective import Counts, Pass, Scalar, values_of, weigh
+from treadle.engine.tables import Tables
 from treadle.engine.tally import Measured
 from treadle.errors import InputError
 from treadle.names import plain
@@ -55,6 +56,7 @@ class Stepper:
     call: Callable[[Any], Any] | None = None
     """The compiled task, if there is one."""
     static: bool = False
+    tables: Tables = field(default_factory=Tables)
 
     def __post_init__(self) -> None:
         self.on_device = self.optimizer.fused and self.device.type != "cpu"
@@ -141,6 +143,7 @@ class Stepper:
             return Outcome(measured, *self._update(step, sum(losses[1:], losses[0]) if losses else self._zero))
 
     def _update(self, step: int, loss: Tensor) -> tuple[Scalar, Scalar | None]:
+        self.tables.collect()
         gradients = self._gradients()
         if self._checks_only and gradients:
             found = self._zero.clone()
@@ -158,7 +161,8 @@ class Stepper:
         return plain and self.optimizer.fused and not self.on_device
 
     def _gradients(self) -> list[Tensor]:
-        return [gradient for parameter in self.optimizer.parameters if (gradient := parameter.grad) is not None]
+        dense = [gradient for parameter in self.optimizer.parameters if (gradient := parameter.grad) is not None]
+        return dense + self.tables.gradients
 
     def norm(self) -> Tensor:
         """Of the last step's gradient."""
@@ -172,7 +176,9 @@ class Stepper:
         elif skipped:
             self._buffers.restore()
         else:
+            self.tables.lay_out()
             self.optimizer.step()
+            self.tables.clear_away()
         if self.world.size > 1:
             self.strategy.agree(self._shared_buffers.current())
         for average, weight in zip(self.averages, self._weights, strict=True):

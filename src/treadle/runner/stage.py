@@ -12,11 +12,13 @@ from treadle.checkpoint.reading import Checkpoint
 from treadle.checkpoint.weights import assign
 from treadle.engine import fastpaths
 from treadle.engine.buffers import Buffers
+from treadle.engine.dropout import quick_dropout
 from treadle.engine.evaluate import Fetch
 from treadle.engine.freezing import set_training
 from treadle.engine.graph import GraphStepper
 from treadle.engine.plan import state_bytes
 from treadle.engine.step import QUEUED_STEPS, Stepper
+from treadle.engine.tables import Tables
 from treadle.loop.health import Health, Spike
 from treadle.loop.loop import Loop
 from treadle.loop.reporting import Reporter
@@ -51,6 +53,9 @@ class Stage:
         self._paths = setup.scope.enter_context(ExitStack())
         self._apply_fast_paths()
         self._state = State(self.task, self.settings, self.context.hardware.device, setup.planning.plan.precision)
+        self._tables = Tables()
+        if self.context.world.size == 1 and self._state.optimizer.fused and not setup.planning.plan.compile:
+            setup.scope.enter_context(self._tables.applied(self.task))
         if checkpoint := setup.start.checkpoint:
             if not setup.start.branches:
                 setup.check_probe(checkpoint)
@@ -64,7 +69,7 @@ class Stage:
         plan, on_cpu = self._setup.planning.plan, self.context.hardware.device.type == "cpu"
         self._paths.close()
         self._paths.enter_context(fastpaths.channels_last(self.task, plan.channels_last))
-        self._paths.enter_context(fastpaths.quick_dropout(self.task, on_cpu and not plan.compile))
+        self._paths.enter_context(quick_dropout(self.task, on_cpu and not plan.compile))
 
     def _make_stepper(self) -> Stepper:
         setup, plan = self._setup, self._setup.planning.plan
@@ -83,6 +88,7 @@ class Stage:
             # Left to itself, the compiler picks dynamic shapes by what it has seen, which a resume has not.
             call=torch.compile(self.task, dynamic=setup.ragged) if plan.compile else None,
             static=setup.static,
+            tables=self._tables,
         )
 
     def _make_loop(self) -> Loop:

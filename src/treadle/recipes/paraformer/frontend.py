@@ -88,51 +88,55 @@ class Cmvn:
         return "\n".join([*lines, "</Nnet>", ""])
 
 
+@functools.lru_cache(256)
+def _warp(bins: int, speed: float) -> torch.Tensor:
+    """(bins, bins): each new bin as a blend of the two that were at its frequency divided by `speed`."""
+    hertz, places = bin_centres(RATE, bins).numpy(), np.arange(bins)
+    return torch.from_numpy(1 - np.abs(places[:, None] - np.interp(hertz / speed, hertz, places))).clamp(min=0).float()
+
+
+def at_speed(frames: np.ndarray, speed: float, tempo: float = 1) -> np.ndarray:
+    """What resampling does to a spectrogram: time shrinks by `speed`, and frequencies grow by it."""
+    size = max(1, round(len(frames) / (speed * tempo)))
+    # Nearest frames, since blending two would blur onsets that are sharp in real speech.
+    chosen = frames.take(np.arange(len(frames), (2 * size + 1) * len(frames), 2 * len(frames)) // (2 * size), 0)
+    return torch.mm(torch.from_numpy(chosen), _warp(frames.shape[1], round(speed, 2))).numpy()
+
+
 class Frontend:
     """Filter banks, (frames, bins), to features, (frames / lfr_n, lfr_m * bins)."""
 
     def __init__(self, shape: Shape, cmvn: Cmvn) -> None:
         self.shape = shape
-        self._shift, self._scale = np.array([cmvn.shift, cmvn.scale], np.float32).reshape(2, shape.lfr_m, shape.bins)
-        self._hertz = bin_centres(RATE, shape.bins).numpy()
-        self._ripples = (
-            np.cos(np.arange(6)[:, None] * np.linspace(0, np.pi, shape.bins)) / np.arange(1, 7)[:, None] ** 0.5
-        )
+        self._shift, self._scale = np.array([cmvn.shift, cmvn.scale], np.float32)
+        orders = np.arange(6)[:, None]
+        self._ripples = np.tile(np.cos(orders * np.linspace(0, np.pi, shape.bins)) / (orders + 1) ** 0.5, shape.lfr_m)
 
     def __call__(self, frames: np.ndarray, augment: Augment | None = None) -> np.ndarray:
         """Augmentation draws from NumPy's global generator, which the stream seeds."""
+        shift = self._shift
         if augment:
-            speed = 1 + augment.speed * np.random.uniform(-1, 1)
-            frames = self.at_speed(frames, speed, 1 + augment.tempo * np.random.uniform(-1, 1))
-            frames += (augment.colour * np.random.standard_normal(6) @ self._ripples).astype(np.float32)
-        features = stack(frames, self.shape)
-        features += self._shift
+            speed, tempo = (2 * np.random.random(2) - 1).tolist()
+            frames = at_speed(frames, 1 + augment.speed * speed, 1 + augment.tempo * tempo)
+            shift = shift + (np.random.normal(0, augment.colour, 6) @ self._ripples).astype(np.float32)
+        features = stack(frames, self.shape).reshape(-1, len(shift))
+        features += shift
         features *= self._scale
         if augment:
-            self._mask(features, augment)
-        return features.reshape(len(features), -1)
+            self._mask(features.reshape(-1, self.shape.bins), augment)
+        return features
 
-    def at_speed(self, frames: np.ndarray, speed: float, tempo: float = 1) -> np.ndarray:
-        """What resampling does to a spectrogram: time shrinks by `speed`, and frequencies grow by it."""
-        times = np.linspace(0, len(frames) - 1, max(1, round(len(frames) / (speed * tempo))))
-        bins = np.arange(self.shape.bins)
-        blend = 1 - np.abs(bins[:, None] - np.interp(self._hertz / speed, self._hertz, bins))
-        # Nearest frames, since blending two would blur onsets that are sharp in real speech.
-        chosen = torch.from_numpy(frames[times.round().astype(int)])
-        return (chosen @ torch.from_numpy(blend.clip(0)).float()).numpy()
-
-    def _mask(self, features: np.ndarray, augment: Augment) -> None:
-        """SpecAug, on (frames, lfr_m, bins) in place."""
+    def _mask(self, rows: np.ndarray, augment: Augment) -> None:
+        """SpecAug in place, on the stacked frames laid one after another."""
 
         def stretches(count: int, widest: float, size: int) -> Iterator[slice]:
             for width, place in np.random.random((count, 2)).tolist():
-                width = int(width * min(widest, size))
+                width = int(width * widest)
                 start = int(place * (size - width + 1))
                 yield slice(start, start + width)
 
         for bins in stretches(augment.frequency_masks, augment.frequency_width * self.shape.bins, self.shape.bins):
-            features[:, :, bins] = 0
-        rows = features.reshape(-1, self.shape.bins)
+            rows[:, bins] = 0
         widest = min(augment.time_width * self.shape.lfr_m // self.shape.lfr_n, len(rows) // 5)
         for frames in stretches(augment.time_masks, widest, len(rows)):
             rows[frames] = 0

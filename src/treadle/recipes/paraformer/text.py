@@ -48,6 +48,7 @@ class Vocabulary:
     def __post_init__(self) -> None:
         self._ids = {token: index for index, token in enumerate(self.tokens) if index > END}
         self.unknown = self._ids[UNKNOWN]
+        self._encoded: dict[str, list[int]] = {}
 
     @classmethod
     def derive(cls, texts: Iterable[str], kind: str) -> "Vocabulary":
@@ -86,7 +87,12 @@ class Vocabulary:
         return [UNKNOWN]
 
     def encode(self, text: str) -> list[int]:
-        return [self._ids[token] for unit in units(text) for token in self.tokenize(unit)]
+        ids = []
+        for unit in units(text):
+            if unit not in self._encoded:
+                self._encoded[unit] = [self._ids[token] for token in self.tokenize(unit)]
+            ids += self._encoded[unit]
+        return ids
 
     def decode(self, ids: Iterable[int]) -> str:
         return join(re.sub("@@( |$)", "", " ".join(self.tokens[index] for index in ids if index > END)).split())
