@@ -68,7 +68,7 @@ def test_the_norm_threshold_is_where_the_densities_cross():
         assert stats.norm.logpdf(point, speech[0], speech[1] ** 0.5) == pytest.approx(
             stats.norm.logpdf(point, silence[0], silence[1] ** 0.5), abs=1e-4
         )
-    assert 0 < crossing(3, 0.01, 4, 0.01) < 3 and 0 < crossing(1, 0, 0, 0) < 1
+    assert crossing(4, 0.01, 5, 0.01) == crossing(4, 0.01, 3.9, 0.01) == 2 and 0 < crossing(1, 0, 0, 0) < 1
 
 
 def test_the_statistics_move_as_published_and_survive_a_missing_side(published):
@@ -111,7 +111,9 @@ def test_the_loss_of_a_padded_batch_is_that_of_a_loop_over_segments(babble, own_
     assert len({len(each) for each in errors}) > 1
     torch.testing.assert_close(task(collate(clips))["loss"], torch.cat(errors).mean(), rtol=1e-4, atol=0)
     with torch.autocast("cpu", torch.bfloat16):
-        torch.testing.assert_close(task(collate(clips))["loss"], torch.cat(errors).mean(), rtol=0.1, atol=0)
+        loss = task(collate(clips))["loss"]
+    torch.testing.assert_close(loss, torch.cat(errors).mean(), rtol=0.1, atol=0)
+    assert all(gradient.any() for gradient in torch.autograd.grad(loss, list(task.student.parameters())))
 
 
 def test_each_step_of_stage_2_draws_one_merge_threshold(babble, monkeypatch):

@@ -289,6 +289,7 @@ def test_a_file_in_the_published_layout_loads_whole_or_not_at_all(lightning):
 def test_a_run_outlives_its_pretrained_model_and_exports_in_the_published_layout(home):
     model = saved_model("hubert", mask_time_prob=0.0)
     metrics = train(home, "run", model=["model.encoder=model"]).metrics
+    assert rows("run")[0]["lr"] <= 1e-4
     shutil.rmtree("model")
     run = treadle.Run("run")
     assert run.evaluate()["val/loss"] == pytest.approx(metrics["val/loss"])
@@ -309,7 +310,9 @@ def test_wav2vec2_base_gets_thresholds_of_its_own(home):
     made = build(compose(locate("sylber"), overrides), None)
     assert_encodes_like(made.task.student, model, 2)
     values = made.task(made.collate([made.train.crop(number, 0.5) for number in range(len(made.train))]))
-    assert values["loss"].isfinite() and abs(made.task.thresholds.norm - 2.6) > 1
+    assert values["loss"].isfinite() and made.task.thresholds.norms[0] == pytest.approx(
+        float(values["speech_norm"] / values["speech"]), rel=1e-3
+    )
     assert float(values["segments_per_second"]) == pytest.approx(float(values["first_segments_per_second"]), rel=0.3)
 
 

@@ -83,10 +83,10 @@ def _read_segments(source: Source) -> Iterator[np.ndarray]:
         raise treadle.InputError(f"{path} is not a plain NumPy array; pickled ones are not read. {layout}") from None
     if spans.size and (spans.shape[1:] != (2,) or spans.dtype.kind not in "iuf" or (spans % 1 != 0).any()):
         raise treadle.InputError(f"{path} holds {spans.dtype} of shape {spans.shape}, perhaps in seconds. {layout}")
-    spans = np.array(spans, np.int64).reshape(-1, 2)
-    if (np.diff(spans.ravel(), prepend=0) < 0).any():
+    edges = np.array(spans, np.int64).ravel()
+    if (np.diff(edges, prepend=0) < 0).any():
         raise treadle.InputError(f"{path} has segments that are negative, overlap or are out of order. {layout}")
-    yield spans
+    yield edges.reshape(-1, 2)
 
 
 def _given_segments(corpus: Corpus, folder: Path) -> Any:

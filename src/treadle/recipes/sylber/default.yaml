@@ -1,4 +1,4 @@
-# The small encoder, from scratch, on a CPU: see docs/sylber.md.
+# The small encoder, from scratch, on a CPU. The learning rates follow the encoder: see docs/sylber.md.
 build: treadle.recipes.sylber.build
 predict: treadle.recipes.sylber.predict.predict
 batch_size: 8
@@ -11,5 +11,5 @@ log_every: 100
 model: {merge_spread: 0.5}
 data: {crop: 2.5}
 stages:
-  - {steps: 1200, optimizer.lr: 5e-3}
-  - {steps: 300, optimizer.lr: 5e-4, model.own_segments: true}
+  - {steps: 1200}
+  - {steps: 300, model.own_segments: true}

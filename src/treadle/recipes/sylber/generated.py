@@ -32,7 +32,7 @@ def _sound(name: str, pitch: float, tract: float, rng: np.random.Generator) -> n
         hiss = 0.25 * _resonate(rng.standard_normal(size), [_HISSES[name] * tract], 700)
         hiss[: size * 2 // 3 if name in _STOPS else 0] = 0
         return hiss
-    cycles = np.cumsum(pitch * np.linspace(*rng.uniform(0.9, 1.1, 2), size) / RATE)
+    cycles = np.cumsum(pitch * np.linspace(rng.uniform(0.9, 1.1), rng.uniform(0.9, 1.1), size) / RATE)
     voice = _resonate(cycles % 1 - 0.5, [formant * tract for formant in (_VOWELS | _HUMS)[name]], 110)
     return voice * (rng.uniform(0.6, 1.4) * signal.windows.tukey(size, 0.5) if name in _VOWELS else 0.25)
 

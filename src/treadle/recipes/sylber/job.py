@@ -18,6 +18,8 @@ from treadle.recipes.sylber.task import Sylber
 _GENERATED_TRAIN, _GENERATED_VAL = range(300), range(1000, 1040)
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 20, 200
 _CALIBRATION_CLIPS = {"small": 32, "pretrained": 8}
+_LEARNING_RATES = {"small": (5e-3, 5e-4), "pretrained": (1e-4, 5e-5)}
+"""For stage 1 and for stage 2."""
 
 
 def _weighted(sources: Path | list[tuple[float, Path]]) -> list[tuple[float, Path]]:
@@ -29,13 +31,11 @@ def _corpora(data: Data, key: str, with_segments: bool) -> list[Corpus]:
     paths = [path for _, path in _weighted(getattr(data, key))]
     audio = (data.val_audio if key == "val" else None) or data.audio
     folders = audio if isinstance(audio, list) else [audio]
-    if len(folders) not in (1, len(paths)):
-        if not all(path.expanduser().is_dir() for path in paths):
-            raise treadle.InputError(
-                f"data.{key} has {len(paths)} manifests, but there are {len(folders)} folders of audio. Give one, or "
-                f"one for each, in {'data.val_audio' if key == 'val' else 'data.audio'}."
-            )
-        folders = [None]
+    if len(folders) not in (1, len(paths)) and not all(path.expanduser().is_dir() for path in paths):
+        raise treadle.InputError(
+            f"data.{key} has {len(paths)} manifests, but there are {len(folders)} folders of audio. Give one, or "
+            f"one for each, in {'data.val_audio' if key == 'val' else 'data.audio'}."
+        )
     segments = with_segments and (data.segments or True)
     return [read_corpus(path, folders[number % len(folders)], segments) for number, path in enumerate(paths)]
 
@@ -79,7 +79,7 @@ def _calibrate(task: Sylber, sets: list[Crops], clips: int) -> None:
 
 def _summary(sets: list[Crops] | list[Pieces]) -> str:
     minutes = sum(np.diff(each.pieces[:, 1:]).sum() for each in sets) / FRAME_RATE / 60
-    return f"{minutes:,.1f} minutes in {sum(map(len, sets)):,} pieces"
+    return f"{minutes:,.1f} minutes in {sum(map(len, sets)):,} piece(s)"
 
 
 def make_job(settings: SylberSettings, assets: dict[str, Any] | None, evaluating: bool) -> treadle.Job:
@@ -99,8 +99,10 @@ def make_job(settings: SylberSettings, assets: dict[str, Any] | None, evaluating
     train = _training(data, corpora)
     if first_segments and not any(len(each.corpus.spans(index)) for each in train for index in each.pieces[:, 0]):
         raise treadle.InputError("The training audio has no segments at all. Check that it holds speech.")
+    kind = "pretrained" if assets["architecture"] else "small"
     if fresh:
-        _calibrate(task, train, _CALIBRATION_CLIPS["pretrained" if model.pretrained else "small"])
+        _calibrate(task, train, _CALIBRATION_CLIPS[kind])
+    job.defaults = {"optimizer": {"lr": _LEARNING_RATES[kind][model.own_segments]}}
     weights = [weight for weight, _ in _weighted(data.train)] if data.train else []
     job.train = train[0] if len(train) == 1 else treadle.Mixture(train, weights)
     job.lengths = np.concatenate([each.lengths for each in train])
@@ -108,6 +110,8 @@ def make_job(settings: SylberSettings, assets: dict[str, Any] | None, evaluating
     segments = "the teacher's" if model.own_segments else first
     job.notes = [
         f"Training on {_summary(train)} of {'generated ' * (data.train is None)}audio. The segments are {segments}.",
-        f"Validating on {_summary(val)}{', held out' * (data.val is None and data.train is not None)}.",
+        f"Validating on {_summary(val)}{', held out' * (data.val is None and data.train is not None)}."
+        if val
+        else "That is too little to hold any out, so there is no validation without data.val.",
     ]
     return job

@@ -12,5 +12,5 @@ data:
   train: ???
   clusters: 4096
 stages:
-  - {steps: 200000, optimizer.lr: 1e-4, schedule.warmup: 500}
-  - {steps: 100000, optimizer.lr: 5e-5, model.own_segments: true, model.norm_decay: 0.9999}
+  - {steps: 200000, schedule.warmup: 500}
+  - {steps: 100000, model.own_segments: true, model.norm_decay: 0.9999}

@@ -43,7 +43,7 @@ def _syllable(value: Any) -> Syllable:
     start, end, *label = (value["start"], value["end"], value.get("label")) if isinstance(value, dict) else value
     if isinstance(value, str) or not 0 <= float(start) <= float(end) < math.inf:
         raise ValueError
-    return float(start), float(end), "" if not label or label[0] is None else str(label[0]).strip()
+    return float(start), float(end), "" if not label or label[0] is None else " ".join(str(label[0]).split())
 
 
 class References:

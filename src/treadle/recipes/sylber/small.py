@@ -15,6 +15,8 @@ from treadle.recipes.sylber.frames import valid_frames
 _BINS = 40
 _FLOOR = 10.0
 """Of the log-mel energies of unit-variance audio. Below it lies only the hiss of the recording."""
+_RIDGE = 0.1
+"""Keeps the whitening from magnifying directions in which speech hardly varies."""
 
 
 def _log_mel(samples: Tensor) -> Tensor:
@@ -69,7 +71,7 @@ class SmallEncoder(nn.Module):
         frames = _log_mel(samples).mean(2)[speech].double()
         variances, axes = torch.linalg.eigh(torch.cov(frames.T, correction=0))
         self.mean.copy_(frames.mean(0))
-        self.whitening.copy_(axes * (variances + 0.1) ** -0.5 @ axes.T)
+        self.whitening.copy_(axes * (variances + _RIDGE) ** -0.5 @ axes.T)
 
     def forward(self, samples: Tensor, frames: Tensor) -> Tensor:
         """(batch, samples) with margins, and each row's real frames, to (batch, time, 40)."""
@@ -81,6 +83,7 @@ class SmallEncoder(nn.Module):
         outputs = self.outlet(self.norm(hidden)).float()
         with torch.autocast(samples.device.type, enabled=False):  # Half precision cannot add up the distances.
             values = F.normalize(mels.mean(2) @ self.whitening, dim=-1) * _BINS**0.5 + outputs[..., 2:]
+            # The offsets make the untrained encoder take every frame for speech, and average only a little.
             voiced = F.logsigmoid(outputs[..., 0] + 3)
             # Frames lie along a line, and average over their neighbours on it. A long step is a boundary.
             steps = F.softplus(outputs[..., 1] + 1) * valid

@@ -105,10 +105,11 @@ class Sylber(treadle.Task):
         return _rate(self._segment(features, batch.frames, self.thresholds.merge), batch)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        rates = {}
+        # The pass with gradients comes first, or autocast may cache its weights from the one without.
+        values, _ = self._distil(batch, None)
         if self.settings.model.merge_threshold is None and self.current_step % _FIT_EVERY == 0:
-            rates = dict(zip(_RATES, (self._rate_in_use(batch), _rate(batch.spans, batch)), strict=True))
-        return self._distil(batch, None)[0] | rates
+            values |= dict(zip(_RATES, (self._rate_in_use(batch), _rate(batch.spans, batch)), strict=True))
+        return values
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return dict.fromkeys(("loss", *_RATES, *NORM_SUMS), int(batch.frames.sum()))
@@ -128,8 +129,9 @@ class Sylber(treadle.Task):
         if batch.syllables is not None:
             with torch.autocast(features.device.type, enabled=False):
                 embeddings = segment_means(features, members_of(spans, features.shape[1]))
-            results["embeddings"] = embeddings[spans[..., 1] > 0]
-            results["segments"] = [[(a / FRAME_RATE, b / FRAME_RATE) for a, b in row if b] for row in spans.tolist()]
+            segments = [[(a / FRAME_RATE, b / FRAME_RATE) for a, b in row if b] for row in spans.tolist()]
+            results["segments"] = segments
+            results["embeddings"] = [row[: len(each)] for row, each in zip(embeddings.cpu(), segments, strict=True)]
             results["syllables"] = batch.syllables
         return results
 
@@ -140,7 +142,7 @@ class Sylber(treadle.Task):
         data, segments, syllables = self.settings.data, results["segments"], results["syllables"]
         scores |= boundary_scores(segments, syllables, data.offset)
         if any(label for each in syllables for _, _, label in each):
-            points = results["embeddings"].to(self.thresholds.norms.device)
+            points = torch.cat(results["embeddings"]).to(self.thresholds.norms.device)
             count = data.clusters or min(256, max(1, len(points) // 10))
             scores |= purities(segments, syllables, merged_clusters(points, count) if len(points) else [])
         return scores

@@ -16,8 +16,9 @@ NORM_SUMS = [f"{side}{moment}" for side in _SIDES for moment in ("", "_norm", "_
 def crossing(speech_mean: float, speech_variance: float, silence_mean: float, silence_variance: float) -> float:
     """The norm between the two means at which their Gaussian densities are equal."""
     speech, silence = speech_variance + 1e-8, silence_variance + 1e-8
-    if speech_mean <= silence_mean:  # The norm does not mark silence yet, so nearly all frames count as speech.
-        return max(speech_mean - 4 * math.sqrt(speech), 1e-3)
+    if speech_mean <= 2 * silence_mean:
+        # The encoder has not learnt silence yet. The crossing would lie amid the speech, and cut it at random.
+        return max(speech_mean / 2, 1e-3)
     a = speech - silence
     b = 2 * (silence * speech_mean - speech * silence_mean)
     c = speech * silence_mean**2 - silence * speech_mean**2 - speech * silence * math.log(speech / silence)
