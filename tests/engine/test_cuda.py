@@ -4,7 +4,19 @@ import torch
 import treadle
 from treadle.engine.graph import GraphStepper
 
-from kit import Noisy, assert_same_run, classifier, exact_classifier, pause_at, points, rows
+from kit import (
+    SGD,
+    Noisy,
+    WideTagger,
+    assert_same_run,
+    classifier,
+    exact_classifier,
+    pad,
+    pause_at,
+    points,
+    rows,
+    sentences,
+)
 
 pytestmark = pytest.mark.gpu
 SETTINGS = {"steps": 20, "schedule": "cosine", "log_every": 1, "clip_norm": 1, "ema": 0.9, "deterministic": True}
@@ -37,3 +49,13 @@ def test_a_run_moves_between_the_cpu_and_a_gpu():
     for steps, device in ((2, "cpu"), (4, "cuda"), (6, "cpu")):
         treadle.fit(moved := exact_classifier(), data, run_dir="run", steps=steps, device=device)
     torch.testing.assert_close(moved.state_dict(), whole.state_dict())
+
+
+def test_a_recut_step_is_the_padded_whole_ones():
+    data = sentences([2000, *range(1, 501)])  # A GPU takes much padding before a pass of its own pays.
+    lengths = [len(tokens) for tokens, _ in data]
+    settings = {"collate": pad, "batch_size": len(data), "steps": 1, "optimizer": SGD}
+    treadle.fit(recut := WideTagger(), data, data, lengths=lengths, **settings)
+    treadle.fit(even := WideTagger(), data, micro_batch=16, **settings)
+    assert len(recut.shapes) > 1
+    torch.testing.assert_close(recut.state_dict(), even.state_dict())

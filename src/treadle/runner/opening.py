@@ -59,7 +59,9 @@ def open_outputs(setup: Setup, loader: Loader) -> None:
         log.info("%s", note)
     log.info("%s", setup.summary)
     log.info("Plan: %s", _describe_plan(setup, loader))
-    size = f"{total - progress.first_step:,} steps of {inputs.settings.batch_size} from {len(inputs.train):,} examples"
+    budget = inputs.settings.batch_length
+    each = f"up to {budget:,} in length" if budget else inputs.settings.batch_size
+    size = f"{total - progress.first_step:,} steps of {each} from {len(inputs.train):,} examples"
     log.info("Run folder %s: %s", inputs.settings.run_dir or context.folder.path, size)
     if start.checkpoint and start.branches:
         log.info("Branching from %s.", start.checkpoint.path)

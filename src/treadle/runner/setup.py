@@ -81,7 +81,10 @@ class Setup:
 
     def _plan(self) -> None:
         context, settings, inputs, world = self.context, self.settings, self.inputs, self.context.world
-        self.share = -(-settings.batch_size // world.size)
+        most = settings.batch_size
+        if settings.batch_length and inputs.lengths is not None:
+            most = min(most, max(1, settings.batch_length // max(1, int(inputs.lengths.min()))))
+        self.share = -(-most // world.size)
         stored = self.start.checkpoint.record["plan"] if self.start.checkpoint else None
         limits = [8, self.share, settings.micro_batch, stored and stored["chosen"]["micro_batch"]]
         size = min(limit for limit in limits if isinstance(limit, int))
