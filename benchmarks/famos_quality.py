@@ -66,7 +66,7 @@ def geometric(example: dict, *thresholds: float) -> dict[str, float]:
 
 
 def tuned(examples: list[dict]) -> tuple:
-    grid = itertools.product((0.02, 0.03, 0.05), (0.07, 0.1, 0.14), (8, 16, 32))
+    grid = itertools.product((0.02, 0.03, 0.05), (0.04, 0.055, 0.07, 0.1), (8, 16, 32, 48))
     return max(grid, key=lambda each: metrics.scores(geometric(example, *each) for example in examples)["part_f1"])
 
 

@@ -19,7 +19,6 @@ from treadle.recipes.famos.families import make
 from treadle.recipes.famos.layers import Layer
 from treadle.recipes.famos.losses import Targets, losses, match
 from treadle.recipes.famos.model import ArticulationTransformer, Output
-from treadle.recipes.famos.muon import Muon
 from treadle.recipes.famos.settings import Model
 from treadle.recipes.famos.task import Famos
 
@@ -143,21 +142,6 @@ def test_terms_without_parts_are_zero_and_bf16_is_near_fp32(preset):
     assert exact["loss/prismatic"] == exact["loss/span"] == 0
     assert all(weight.grad.isfinite().all() for weight in task.parameters())
     torch.testing.assert_close(sum(rough.values()), sum(exact.values()), rtol=0.05, atol=0)
-
-
-def test_muon_equals_torchs_muon_and_adam():
-    torch.manual_seed(0)
-    ours = [torch.randn(shape, requires_grad=True) for shape in [(48, 16), (48, 16), (16, 32), (3, 16), (7,), (7,)]]
-    theirs = [weight.detach().clone().requires_grad_() for weight in ours]
-    muon = torch.optim.Muon(theirs[:3], 0.01, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
-    optimizers = [Muon(ours, 0.01, weight_decay=0.1), muon, torch.optim.Adam(theirs[3:], 0.01, (0.9, 0.99))]
-    for step in range(4):
-        for number, (a, b) in enumerate(zip(ours, theirs, strict=True)):
-            a.grad = b.grad = None if number == step + 3 else torch.randn_like(a)
-        for optimizer in optimizers:
-            optimizer.step()
-    torch.testing.assert_close(ours[:3], theirs[:3], rtol=0, atol=1e-3)  # Torch's works in bf16.
-    torch.testing.assert_close(ours[3:], theirs[3:])
 
 
 def test_a_short_run_learns_to_find_a_lid():

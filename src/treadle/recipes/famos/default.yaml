@@ -3,7 +3,7 @@ build: treadle.recipes.famos.build
 predict: treadle.recipes.famos.predict.predict
 steps: 1400
 batch_size: 8
-optimizer: {name: treadle.recipes.famos.muon.Muon, lr: 8e-3, weight_decay: 0.02}
+optimizer: {name: muon, lr: 8e-3, weight_decay: 0.02, betas: [0.9, 0.99], iterations: 5}
 schedule: {name: linear, warmup: 0.03}
 clip_norm: 1.0
 precision: fp32
