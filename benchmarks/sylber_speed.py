@@ -5,6 +5,7 @@ pip install --no-deps sylber && python benchmarks/sylber_speed.py
 
 import importlib.util
 import runpy
+import tempfile
 import time
 from pathlib import Path
 
@@ -50,14 +51,13 @@ def segmenting(who: str, batch: str) -> harness.Figures:
     return {"milliseconds": 1000 * float(np.median(times))}
 
 
-def predicting(minutes: str) -> harness.Figures:
-    treadle.train("sylber", ["run_dir=run", "quiet=true", "stages=[{steps: 50}]"])
+def predicting(run: str, minutes: str) -> harness.Figures:
     minute = np.concatenate([utterance(seed)[0] for seed in range(30)])[: 60 * RATE]
     with soundfile.SoundFile("long.wav", "w", RATE, 1) as file:
         for _ in range(int(minutes)):
             file.write(minute)
     start = time.process_time()
-    treadle.Run("run").predict("long.wav", "out")
+    treadle.Run(run).predict("long.wav", "out")
     return {"seconds": time.process_time() - start, "peak MB": harness.peak_megabytes()}
 
 
@@ -71,7 +71,9 @@ def compare() -> None:
             ("treadle", "sylber"), 3, lambda who, batch=batch: harness.measure(__file__, "segment", who, batch)
         )
         harness.table(f"Segmenting a batch of the {batch} preset, {shape}; the goal is 5x", results, "milliseconds")
-    lengths = {f"{minutes} minutes": harness.measure(__file__, "predict", minutes) for minutes in (5, 60)}
+    with tempfile.TemporaryDirectory() as run:
+        treadle.train("sylber", [f"run_dir={run}", "quiet=true", "stages=[{steps: 50}]"])
+        lengths = {f"{minutes} minutes": harness.measure(__file__, "predict", run, minutes) for minutes in (5, 60)}
     harness.table("Predicting one file with the small encoder", lengths)
 
 

@@ -85,6 +85,16 @@ def test_the_statistics_move_as_published_and_survive_a_missing_side(published):
     assert ours.norms[2:].equal(before[2:]) and not ours.norms[:2].equal(before[:2])
 
 
+@pytest.mark.parametrize(
+    ("rate", "settled"), [(lambda merge: 80 * merge**2, 0.25), (lambda merge: 5 * (0.1 / (1 - merge)) ** 0.1, 0.9)]
+)
+def test_the_merge_threshold_settles_whether_the_rate_is_steep_or_flat(rate, settled):
+    thresholds = Thresholds(Model())
+    for _ in range(100):
+        thresholds.follow_rate(rate(thresholds.merge), 5)
+    assert thresholds.merge == pytest.approx(settled, abs=0.005)
+
+
 def scrambled_task(clips, **model):
     """With a student that differs from its teacher, and layers that all matter."""
     torch.manual_seed(0)

@@ -71,5 +71,6 @@ class Thresholds(nn.Module):
     def follow_rate(self, found: float, wanted: float, gain: float = _MERGE_GAIN) -> None:
         """Lower the merge threshold if it gave too many segments, and raise it if too few."""
         if wanted > 0:
-            factor = min(max(found / wanted, 0.5), 2) ** gain
-            self.cosine.copy_((1 - (1 - self.cosine) * factor).clamp(0.05, 0.9999))
+            # In log-odds, the rate's slope is moderate both for an untrained encoder, near 0, and for a trained one.
+            excess = math.log(min(max(found / wanted, 0.5), 2))
+            self.cosine.copy_((self.cosine.logit() - gain * excess).sigmoid().clamp(0.01, 0.9999))
