@@ -1,6 +1,7 @@
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,10 +29,12 @@ def test_the_example_trains(page, monkeypatch, tmp_path):
     assert list(Path("runs").glob("*/model.safetensors"))
 
 
-def test_the_yaml_job_trains_and_evaluates():
+@pytest.mark.parametrize("page", ["docs/command-line.md", "docs/from-lightning.md"])
+def test_the_yaml_job_trains_and_evaluates(page, monkeypatch):
+    monkeypatch.delitem(sys.modules, "project", raising=False)
     for name, language in (("job.yaml", "yaml"), ("project.py", "python")):
-        Path(name).write_text(blocks("docs/command-line.md", language)[0])
-    _, _, job, *overrides = shlex.split(blocks("docs/command-line.md", "sh")[0].splitlines()[0])
+        Path(name).write_text(next(block for block in blocks(page, language) if block.startswith(f"# {name}")))
+    _, _, job, *overrides = shlex.split(blocks(page, "sh")[0].splitlines()[0])
     result = treadle.train(job, overrides)
     assert treadle.Run(result.run_dir).evaluate()["val/loss"] == result.metrics["val/loss"]
 
@@ -54,4 +57,5 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower()
+        headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]

@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command line answers without importing torch.
 _HOMES = {
-    "api": ["fit", "train"],
+    "api": ["evaluate", "fit", "train"],
     "checkpoint.initial": ["read_weights"],
     "config.schema": ["Section", "Settings"],
     "data.digest": ["fingerprint"],
@@ -28,6 +28,7 @@ _HOMES = {
 __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
+    from treadle.api import evaluate as evaluate
     from treadle.api import fit as fit
     from treadle.api import train as train
     from treadle.checkpoint.initial import read_weights as read_weights

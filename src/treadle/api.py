@@ -59,6 +59,27 @@ def fit(
     return session.run(lambda *_: job, checked, type(task).__name__.lower(), began, observers, returns_task=True)
 
 
+def evaluate(
+    task: "Task", data: Any, *, collate: Callable[[list[Any]], Any] | None = None, **settings: Any
+) -> dict[str, float]:
+    """The metrics of `task`, as it is, on a test set or a dict of them. Nothing is written.
+
+    Of the settings, `batch_size`, `micro_batch`, `device`, `precision` and `workers` matter.
+    """
+    from treadle.job import Job
+    from treadle.runner.evaluation import evaluate_weights
+
+    job, modes = Job(task, None, data, collate), [(module, module.training) for module in task.modules()]
+    try:
+        metrics = evaluate_weights(
+            lambda *_: job, settings_for_fit(settings | {"strategy": "ddp"}), {}, None, task.current_step, None
+        )
+    finally:
+        for module, mode in modes:
+            module.training = mode
+    return {name.removeprefix("val/"): value for name, value in metrics.items()}
+
+
 def builder(settings: Settings, **extras: Any) -> "Build":
     """The `build` function of these settings. It gets the assets, and each extra, if it has a parameter for them."""
     function = imported(settings.build or "", "build")

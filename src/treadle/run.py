@@ -61,8 +61,8 @@ class Run:
         if not self._stored["build"]:
             raise InputError(
                 f"{self.path} was trained by treadle.fit, so only your script can make its task. There, use "
-                "task.load_state_dict(treadle.load_weights(run)), or describe the job in a YAML file "
-                "with a build function."
+                "task.load_state_dict(treadle.Run(run).weights()) and treadle.evaluate(task, data), or "
+                "describe the job in a YAML file with a build function."
             )
         environment = read_environment(self.path)
         origin = Path(environment.get("directory", "."))

@@ -62,6 +62,11 @@ class Supervised(Task):
         super().__init__()
         if isinstance(loss_fn, type):
             raise InputError(f"loss_fn is the class {loss_fn.__name__}. Pass {loss_fn.__name__}() instead.")
+        if not isinstance(metrics or {}, Mapping) or any(hasattr(m, "compute") for m in (metrics or {}).values()):
+            raise InputError(
+                "metrics must be a dict of functions of (output, target), each giving a mean over the examples. For "
+                "torchmetrics and other whole-set metrics, define evaluate and summarize: see docs/from-lightning.md."
+            )
         self.model = model
         self.loss_fn = loss_fn
         self.metrics = dict(metrics or {})

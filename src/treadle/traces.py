@@ -4,20 +4,27 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 def remember(module: nn.Module, chosen: Callable[[str], object] | None = None) -> Callable[[], None]:
     """A function that puts back every submodule's class, and its attributes (or those whose names are
-    `chosen`) with the contents of plain containers."""
+    `chosen`) with the contents of plain containers and small tensors."""
 
     def attributes(part: nn.Module) -> dict[str, Any]:
         return {name: value for name, value in vars(part).items() if chosen is None or chosen(name)}
 
     saved = [(part, type(part), attributes(part)) for part in module.modules()]
     containers = [(value, value.copy()) for _, _, own in saved for value in own.values() if _is_container(value)]
+    # Such as the running sums of a torchmetrics metric, which change in place.
+    values = (value for _, _, own in saved for value in own.values() if type(value) is Tensor)
+    tensors = [(t, t.clone()) for t in values if t.is_leaf and t.layout is torch.strided and t.numel() <= 1 << 20]
 
     def restore() -> None:
+        for tensor, kept in tensors:
+            if tensor.shape == kept.shape and not tensor.is_meta and not torch.equal(tensor, kept):
+                tensor.data.copy_(kept.data)
         for part, kind, own in saved:
             if type(part) is not kind:
                 part.__class__ = kind

@@ -63,3 +63,14 @@ def test_a_table_with_gradients_by_rows_trains_as_a_dense_one(tied, more):
         treadle.fit(Lookup(tied), IDS, run_dir="broken", observers=observers, **settings)
     assert_same_run("whole", "broken")
     assert "forward" not in vars(quick.table)
+
+
+def test_a_task_that_needs_a_dense_gradient_gets_one():
+    class Adversarial(Lookup):
+        def forward(self, batch):
+            (gradient,) = torch.autograd.grad(super().forward(batch), self.table.weight)
+            return super().forward(batch) + (F.normalize(gradient, dim=1) * self.table.weight).sum()
+
+    for task in (tasks := [Adversarial(), Adversarial(hooked=True)]):
+        treadle.fit(task, IDS, steps=2)
+    torch.testing.assert_close(*(task.state_dict() for task in tasks))

@@ -91,14 +91,65 @@ class Noisy(Uncounted):
         return {name: value * torch.rand(()) for name, value in super().forward(batch).items()}
 
 
+class InTraining(Uncounted):
+    def forward(self, batch):
+        values = super().forward(batch)
+        return values if self.training else {"loss/first": values["loss/first"]}
+
+
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [(Uncounted, "gradient changes"), (Unmasked, "Mask the padding"), (Coupled, "interact"), (Noisy, "random")],
+    [
+        (InTraining, "gradient changes"),
+        (Uncounted, "gradient changes"),
+        (Unmasked, "Mask the padding"),
+        (Coupled, "interact"),
+        (Noisy, "random"),
+    ],
 )
 def test_a_task_that_a_cut_would_change_runs_whole(kind, reason, capsys):
     fit(task := kind())
     assert [count for count, _ in task.shapes] == [16] * 4
     assert reason in capsys.readouterr().err
+
+
+def test_dropout_does_not_keep_a_task_without_counts_whole():
+    class Attending(Uncounted):
+        def __init__(self):
+            super().__init__()
+            self.attend = torch.nn.TransformerEncoderLayer(256, 2, 8, 0.1, batch_first=True).double()
+
+        def forward(self, batch):
+            self.shapes.append(batch[0].shape)
+            hidden = self.attend(self.net[0](batch[0]), src_key_padding_mask=batch[1] == -100)[:, 0, :5]
+            return torch.nn.functional.dropout(hidden, 0.1, self.training).square().mean()
+
+    fit(task := Attending(), steps=1)
+    assert len(task.shapes) > 1
+
+
+def test_a_mean_over_tokens_without_a_count_keeps_its_value():
+    class Late(WideTagger):
+        def forward(self, batch):
+            late = (batch[1] != -100) & (torch.arange(batch[1].shape[1]) > 4)
+            return super().forward(batch) | {"late": late.sum() / (batch[1] != -100).sum()}
+
+    assert fit(task := Late(), VAL).metrics == pytest.approx(fit(Late(), VAL, lengths=None).metrics)
+    assert len(task.shapes) > 8
+
+
+def test_a_squeezed_column_loses_no_example():
+    class Squeezing(WideTagger):
+        def evaluate(self, batch):
+            return {"lengths": (batch[1] != -100).sum(1).squeeze()}
+
+    found = fit(Squeezing(), VAL, batch_size=23).metrics
+    assert found["val/order"] == fit(WideTagger(), VAL).metrics["val/order"] and "val/lengths" not in found
+
+
+def test_data_that_is_padded_already_runs_whole(capsys):
+    treadle.fit(task := WideTagger(), torch.utils.data.TensorDataset(*pad(DATA)), lengths=LENGTHS, batch_size=48)
+    assert len(task.shapes) == 1 and "one size" in capsys.readouterr().err
 
 
 def test_a_noisy_task_with_counts_is_recut():

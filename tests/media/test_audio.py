@@ -60,7 +60,17 @@ def test_real_wav_variants_equal_scipys_or_are_named(real_data):
 def test_bad_audio_is_named():
     Path("page.wav").write_text("<html>")
     soundfile.write("nan.wav", np.full(9, np.nan), 16000, "FLOAT")
-    for name, cause in (("page.wav", "as audio"), ("nan.wav", "NaN"), ("gone.wav", "No such file")):
+    soundfile.write("cut.wav", tones(16000), 16000)
+    whole = Path("cut.wav").read_bytes()
+    Path("cut.wav").write_bytes(whole[:5000])
+    Path("streamed.wav").write_bytes(whole[:40] + b"\xff" * 4 + whole[44:])
+    assert len(read_audio(Path("streamed.wav"))) == 16000
+    for name, cause in (
+        ("cut.wav", "cut off"),
+        ("page.wav", "as audio"),
+        ("nan.wav", "NaN"),
+        ("gone.wav", "No such file"),
+    ):
         with pytest.raises(InputError, match=f"list, line 7: .*{name}.*{cause}"):
             cached_audio([Source([Path(name)], "list, line 7")])
 

@@ -146,3 +146,23 @@ def test_frozen_parts_do_not_change_and_hold_no_state():
     assert all(parameter.requires_grad for parameter in task.parameters())
     with pytest.raises(treadle.InputError, match=r"'modle.0' matches nothing. The nearest names: model.0"):
         treadle.fit(classifier(), points(), freeze=["modle.0"])
+
+
+@pytest.mark.parametrize("when", [{"every": "2 epochs"}, {"at": ["1 epoch", 12]}])
+def test_the_step_schedule_and_groups_of_vectors_equal_a_plain_loop(when):
+    data, plain = points(8, torch.float64), exact_classifier()
+    groups = [
+        {"params": [p for p in plain.parameters() if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+        for decays in (True, False)
+    ]
+    optimizer, kinds = torch.optim.Adadelta(groups, lr=0.5), torch.optim.lr_scheduler
+    scheduler = kinds.StepLR(optimizer, 2, 0.7) if "every" in when else kinds.MultiStepLR(optimizer, [1, 12], 0.7)
+    for _ in range(14):
+        optimizer.zero_grad()
+        plain(data.tensors)["loss"].backward()
+        optimizer.step()
+        scheduler.step()
+    chosen = {"name": "adadelta", "lr": 0.5, "weight_decay": 0.1, "groups": [{"match": "vectors", "weight_decay": 0}]}
+    settings = {"optimizer": chosen, "schedule": {"name": "step", "gamma": 0.7, **when}}
+    treadle.fit(task := exact_classifier(), data, batch_size=8, epochs=14, **settings)
+    torch.testing.assert_close(task.state_dict(), plain.state_dict())

@@ -81,9 +81,17 @@ def test_a_resume_is_exact_and_notices_other_audio(rows):
 def test_a_run_gives_its_vocabulary_to_the_next_and_evaluates_without_its_training_data(rows):
     train("corpus/train.jsonl", "run_dir=first")
     train(write("corpus/few.jsonl", rows[:3]), "init_from=first", "run_dir=second")
-    assert treadle.Run("second").assets == treadle.Run("first").assets
+    train("corpus/few.jsonl", "init_from=first/model.safetensors", "run_dir=third", observers=pause_at(2))
+    renewing = "init_from={path: first, exclude: [decoder.embed, decoder.output_layer, ctc]}"
+    train("corpus/few.jsonl", renewing, "data.tokens=characters", "run_dir=fourth")
+    assets = [treadle.Run(name).assets for name in ("first", "second", "third", "fourth")]
+    assert [each["cmvn"] == assets[0]["cmvn"] for each in assets] == [True] * 4
+    assert [each["vocabulary"] == assets[0]["vocabulary"] for each in assets] == [True, True, True, False]
+    Path("first").rename("moved")
+    train("corpus/few.jsonl", "init_from=first/model.safetensors", "run_dir=third")
+    assert_same_run("second", "third")
     Path("corpus/train.jsonl").unlink()
-    assert "val/cer" in treadle.Run("first").evaluate(["data.val=corpus/few.jsonl"])
+    assert "val/cer" in treadle.Run("moved").evaluate(["data.val=corpus/few.jsonl"])
 
 
 @pytest.mark.parametrize(
@@ -142,6 +150,25 @@ def test_a_relative_path_that_fits_two_folders_is_refused(rows):
     with pytest.raises(treadle.InputError, match=r"Choose with data\.root"):
         train("corpus/train.jsonl")
     assert train("corpus/train.jsonl", "data.root=corpus").finished
+
+
+def test_a_runs_own_root_and_transcripts_do_not_bind_new_data(rows):
+    for name in ("old", "new"):
+        Path(name).mkdir()
+        Path(name, "wav.scp").write_text("a train/0001.wav")
+        Path(name, "text").write_text(f"a {'ama ' * len(name) if name == 'old' else 'emi'}")
+    shutil.copytree("corpus/train", "new/train")
+    shutil.copy("corpus/train/0002.wav", "new/train/0001.wav")
+    train("corpus/train.jsonl", "run_dir=run", "data.root=corpus", "data.val=old", "data.val_text=old/text")
+    run = treadle.Run("run")
+    assert run.evaluate() == pytest.approx(run.metrics)
+    assert run.evaluate(["data.val=new"]) == run.evaluate(["data.val=new", "data.root=new", "data.val_text=new/text"])
+
+
+def test_long_files_are_left_out_only_on_request(rows, capsys):
+    train("corpus/train.jsonl", "data.max_seconds=1.5", "data.skip_long=true", "data.augment=false")
+    long = sum(soundfile.info(f"corpus/{row['source']}").duration > 1.52 for row in rows)
+    assert f"Left out {long} utterances" in capsys.readouterr().out
 
 
 def test_a_token_list_is_kept_and_must_fit_the_language(rows):

@@ -119,6 +119,14 @@ def test_text_survives_its_tokens(kind):
     assert vocabulary.encode(" cafe\u0301\u00a0X ") == vocabulary.encode("café x")
 
 
+@pytest.mark.parametrize("marks", [["<space>"], ["▁", "▁he", "llo"], []])
+def test_a_faultless_model_has_no_errors_with_any_kind_of_token_list(marks):
+    vocabulary, text = Vocabulary([*SPECIAL, *marks, *"helowrd你好", "<unk>"]), "hello 你好 world"
+    heard = vocabulary.decode(vocabulary.encode(text))
+    assert heard == (text if marks else "h e l l o 你好 w o r l d")
+    assert error_rates([vocabulary.as_spelled(text)], [heard]) == {"wer": 0, "cer": 0}
+
+
 def test_error_rates_are_totals_over_the_set():
     rates = error_rates(["one two three", "", "你好吗"], ["One too", "oh", "你好"])
     assert rates == {"wer": 4 / 6, "cer": 9 / 14}

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -89,3 +91,28 @@ def test_exports_load_strictly_with_tied_weights():
         assert which != "final" or torch.equal(weights["0.weight"], task.net[0].weight)
     with pytest.raises(treadle.InputError, match="belongs to the run"):
         treadle.Run("run").export("run/model.safetensors", "ema")
+
+
+def test_a_finished_run_keeps_its_choice_when_it_is_given_other_validation_data():
+    x, y = points().tensors
+    settings = {"run_dir": "run", "epochs": 6, "optimizer": {"lr": 0.05}, "keep": {"best": 1}}
+    treadle.fit(exact := classifier(), points(), torch.utils.data.TensorDataset(x, 1 - y), **settings)
+    before = Path("run/model.safetensors").read_bytes()
+    again = treadle.fit(classifier(), points(), points(), **settings)
+    assert Path("run/model.safetensors").read_bytes() == before
+    assert treadle.evaluate(exact, points()) == {n[4:]: v for n, v in again.metrics.items() if n.startswith("val/")}
+    assert exact.training
+    treadle.Run("run").export("best.pt")
+    assert_same(torch.load("best.pt", weights_only=True), dict(exact.state_dict()))
+
+
+def test_probes_leave_no_trace_in_a_running_metric():
+    class Counting(treadle.Supervised):
+        def forward(self, batch):
+            self.seen += 0 if self.training else len(batch[0])
+            return super().forward(batch)
+
+    task = Counting(classifier().model, torch.nn.CrossEntropyLoss())
+    task.seen = torch.zeros(())
+    treadle.fit(task, points(), points(9), steps=1, save_every=1)
+    assert task.seen == 9

@@ -126,4 +126,6 @@ def locate(
     raise InputError(
         f"{path} {'holds no checkpoint' if path.exists() else 'does not exist'}. Give a run folder, or one of "
         f"its checkpoints{f': {others}' if others else ' such as checkpoints/step-00000100'}."
+        + " To start from the weights in a file, use init_from."
+        * path.is_file()
     )

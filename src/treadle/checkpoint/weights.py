@@ -57,6 +57,11 @@ def averaged(versions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def write_weights(path: Path, weights: Mapping[str, Any]) -> None:
-    """Write the tensors as a safetensors file that `load_state_dict` takes strictly; tied ones repeat."""
+    """Write the tensors as a file that `load_state_dict` takes strictly; tied ones repeat. It is safetensors,
+    unless its suffix promises `torch.load`."""
+    tensors = {name: value for name, value in weights.items() if isinstance(value, (Tensor, Lazy))}
     with replacing(path) as file:
-        write_tensors(file, {name: value for name, value in weights.items() if isinstance(value, (Tensor, Lazy))})
+        if path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt"):
+            torch.save(dict(whole(tensors)), file)
+        else:
+            write_tensors(file, tensors)

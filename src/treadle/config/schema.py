@@ -82,14 +82,15 @@ class OpenSection(Section):
 
 class Group(OpenSection):
     match: Names
-    """Name patterns. A parameter joins the first group that matches it; other keys override the optimizer's."""
+    """Name patterns, or `vectors` for all of one dimension. The first group that matches takes a parameter; its
+    other keys override the optimizer's."""
 
 
 class Optimizer(OpenSection):
     name: str = "adamw"
-    """`adamw`, `adam`, `sgd`, `muon` or a class's import path. Other keys are that class's own arguments."""
+    """`adamw`, another name in `torch.optim`, `muon`, or a class's import path. Other keys are its arguments."""
     lr: NonNegativeFloat | None = None
-    """The peak learning rate; by default the class's own, 1e-3 for the four above."""
+    """The peak learning rate; by default the class's own, 1e-3 for `adamw`."""
     groups: list[Group] = []
     """Parameters with arguments of their own."""
 
@@ -102,14 +103,28 @@ class Optimizer(OpenSection):
 
 
 class Schedule(Section):
-    name: Literal["constant", "linear", "cosine", "one_cycle", "inverse_sqrt", "range_test"] = "constant"
-    """The shape of the learning rate after its warm-up."""
-    warmup: NonNegativeFloat = 0
-    """Steps of linear warm-up or, below 1, a fraction of the run. `one_cycle` rises for 0.3 by default."""
+    name: Literal["constant", "linear", "cosine", "one_cycle", "inverse_sqrt", "step", "range_test"] = "constant"
+    """The shape after the warm-up: `constant`, `linear`, `cosine`, `one_cycle`, `inverse_sqrt` or `step`."""
+    warmup: Annotated[
+        NonNegativeFloat | Annotated[str, AfterValidator(_timeless)], Field(union_mode="left_to_right")
+    ] = 0
+    """Linear warm-up: steps, `"2 epochs"` or, below 1, a fraction of the run. `one_cycle` rises for 0.3 by default."""
     final: Annotated[float, Field(ge=0, le=1)] = 0
     """The fraction of the peak rate at which `linear`, `cosine` and `one_cycle` end; for the last, 0 means 4e-6."""
     start: Annotated[float, Field(gt=0, le=1)] | None = None
     """The fraction of the peak rate at which `one_cycle` starts; by default 0.04."""
+    gamma: PositiveFloat | None = None
+    """What `step` multiplies the rate by; by default 0.1."""
+    every: Every | None = None
+    """How often `step` does so: steps, or `"2 epochs"`."""
+    at: Annotated[list[Every], BeforeValidator(lambda v: [v] if isinstance(v, int) else _listed(v))] | None = None
+    """When else it does so, such as `["30 epochs", "60 epochs"]`."""
+
+    @model_validator(mode="after")
+    def _steps_down(self) -> "Schedule":
+        if (self.name == "step") != bool(self.every or self.at) or (self.gamma and self.name != "step"):
+            raise ValueError("the step schedule needs every or at, and only it takes those and gamma")
+        return self
 
     @field_validator("name", mode="before")
     @classmethod
@@ -118,7 +133,8 @@ class Schedule(Section):
 
     @property
     def depends_on_length(self) -> bool:
-        return self.name not in ("constant", "inverse_sqrt") or 0 < self.warmup < 1
+        fraction = not isinstance(self.warmup, str) and 0 < self.warmup < 1
+        return self.name not in ("constant", "inverse_sqrt", "step") or fraction
 
 
 class Cudnn(Section):
@@ -300,6 +316,8 @@ class Settings(Section):
     """The import path of the function behind `treadle predict`."""
     exporters: dict[str, str] = {}
     """For `treadle export --format NAME`: import paths of functions of `(run, output, which)`, by name."""
+    vars: dict[str, Any] = {}
+    """Values of your own for a YAML file to interpolate, as in `${vars.root}`."""
     model: Any = Field(default_factory=OpenSection)
     """Whatever `build` needs to make the model."""
     data: Any = Field(default_factory=OpenSection)

@@ -73,9 +73,15 @@ def _keys(schema: type[BaseModel]) -> Iterator[str]:
             yield from (f"{name}.{key}" for key in _keys(section))
 
 
+_FOREIGN = dict.fromkeys(("trainer", "callbacks", "logger", "paths", "tags"), "from-lightning.md")
+_FOREIGN |= dict.fromkeys(("train_conf", "dataset_conf", "optim_conf", "scheduler_conf"), "from-funasr.md")
+
+
 def _unknown(schema: type[Settings], key: str) -> str:
     known = list(_keys(schema))
     leaf = key.rpartition(".")[2].replace("learning_rate", "lr").replace("weight_decay", "optimizer")
+    if guide := _FOREIGN.get(key.partition(".")[0]):
+        return f"Unknown setting '{key}'. docs/{guide} maps such keys; your own go under model, data or vars."
     moved = [name for name in known if name.rpartition(".")[2] == leaf]
     hint = f" Did you mean '{moved[0]}'?" if len(moved) == 1 else suggest(key, known)
     return f"Unknown setting '{key}'.{hint or ' docs/settings.md lists them all.'}"

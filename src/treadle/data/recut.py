@@ -5,7 +5,8 @@ A pass costs its rows times its longest example, plus a fixed `pass_cost` in the
 
 import functools
 import itertools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,6 +25,8 @@ class Recut:
     """The most rows times length in a pass of several examples."""
     few_shapes: bool = False
     """Whether rows and lengths are rounded to a few values."""
+    counted_as: Mapping[str, str] = field(default_factory=dict)
+    """For each metric that has no count and proved not to be a mean over examples, the loss whose count it takes."""
 
 
 def ladder(top: int, per_octave: int) -> Ids:

@@ -43,6 +43,10 @@ class Splits(Source):
         own = getattr(dataset, "fingerprint", None)
         self.fingerprint = repr([own if isinstance(own, str) else None, self._borders.tolist()])
 
+    @property
+    def lengths(self) -> Ids | None:
+        return self.dataset.lengths if isinstance(self.dataset, Source) else None
+
     def __len__(self) -> int:
         return len(self.dataset)
 

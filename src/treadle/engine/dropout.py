@@ -1,4 +1,7 @@
-"""Dropout on a CPU from raw random bits: each 64-bit draw decides four elements, where `bernoulli_` decides one."""
+"""Dropout made quick on a CPU, or taken away for a rehearsal.
+
+Quick masks come from raw random bits: each 64-bit draw decides four elements, where `bernoulli_` decides one.
+"""
 
 import functools
 import math
@@ -9,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from treadle.traces import replaced_forward
 
@@ -57,7 +61,8 @@ def _attention(
         return _dropped(scores.softmax(-1), dropout_p) @ value
     bias = torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask
     blind = bias.isneginf().all(-1, keepdim=True)  # A query with nothing to attend to gives zeros, not NaN.
-    weights = (scores + bias.masked_fill(blind, 0)).softmax(-1).to(scores.dtype)
+    wide = torch.promote_types(scores.dtype, torch.float32)  # In fp16, a mask of the least number would overflow.
+    weights = (scores + bias.masked_fill(blind, 0).to(wide)).softmax(-1).to(scores.dtype)
     return (_dropped(weights, dropout_p) @ value).masked_fill(blind, 0)
 
 
@@ -74,3 +79,18 @@ def quick_dropout(module: nn.Module, on: bool = True) -> Iterator[None]:
             stack.callback(setattr, F, "scaled_dot_product_attention", F.scaled_dot_product_attention)
             F.scaled_dot_product_attention = functools.partial(_attention, F.scaled_dot_product_attention)
         yield
+
+
+class WithoutDropout(TorchFunctionMode):
+    """Inside this, a task in training mode drops nothing by torch's own functions."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if "dropout" in name and name != "native_dropout":
+            return args[0] if args else kwargs["input"]
+        if place := {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}.get(name):
+            if len(args) > place:
+                args = (*args[:place], 0.0, *args[place + 1 :])
+            else:
+                kwargs = kwargs | {"dropout_p": 0.0}
+        return func(*args, **kwargs)

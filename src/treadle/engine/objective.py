@@ -46,7 +46,7 @@ def counts_on_device(task: Task) -> bool:
     return type(task).counts is Supervised.counts
 
 
-def count(task: Task, batch: Any, examples: int) -> Counts:
+def count(task: Task, batch: Any, examples: int, counted_as: Mapping[str, str] | None = None) -> Counts:
     if not examples:
         return Counts(0, {})
     named = task.counts(batch)
@@ -56,6 +56,8 @@ def count(task: Task, batch: Any, examples: int) -> Counts:
     for name, value in counts.items():
         if isinstance(value, Tensor) and (value.is_cpu or not counts_on_device(task)):
             counts[name] = value.tolist()
+    if counted_as:
+        counts |= {metric: counts[loss] for metric, loss in counted_as.items() if loss in counts}
     return Counts(examples, counts)
 
 

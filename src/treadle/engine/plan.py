@@ -146,8 +146,9 @@ class Planner:
             return None
         coupled = "the examples interact (BatchNorm or couples_examples)" if is_coupled(self.task) else None
         if objection := coupled or self.recutter.objection(even_limit):
-            log.warning("Not re-cutting by length, which would be faster: %s.", objection)
-        return None if objection else recut
+            log.warning("Not re-cutting by length: %s.", objection)
+            return None
+        return replace(recut, counted_as=self.recutter.counted_as())
 
     def _precision(self, wish: str, limit: int, recut: Recut | None) -> tuple[str, Recut | None]:
         """In half precision a CPU builds new kernels for each new shape, so there the re-cut keeps to a few."""
@@ -210,5 +211,5 @@ class Planner:
                 f"This run cuts each step into passes of at most {limit}, but the task's gradient changes by "
                 f"{error:.1%} when a batch is cut. If its loss is a mean over tokens or frames, define "
                 "counts(batch) to say how many (and mask the padding). If its examples interact, as in a "
-                "contrastive loss, set couples_examples = True."
+                "contrastive loss, set couples_examples = True; if the loss is a sum, set sums_losses = True."
             )

@@ -147,13 +147,13 @@ class Probe:
         self._repeatable = summary(self.examples.batch(ids, ids)) == summary(self.examples.batch(ids, ids))
         self.noisy = not self._repeatable or self.examples.collating_draws(ids)
         try:
-            return self.within_memory(self._measure)
+            return self.within_memory(lambda: self.work_of(self.ids[: self.size]))
         except Exception as error:
             log.debug("The task does not run in evaluation mode: %s", error)
         self.training = True
-        return self.within_memory(self._measure)
+        return self.within_memory(lambda: self.work_of(self.ids[: self.size]))
 
-    def _measure(self) -> Work:
+    def work_of(self, ids: Ids) -> Work:
         flops = activations = layers = 0
 
         def note(module: nn.Module, _: Any, output: Any) -> None:
@@ -166,7 +166,6 @@ class Probe:
                 width = getattr(module, "out_channels", outputs[0].shape[-1])
                 flops += 6 * weights * outputs[0].numel() // max(width, 1)
 
-        ids = self.ids[: self.size]
         with self.traceless(), ExitStack() as hooks:
             for module in self.task.modules():
                 if not isinstance(module, torch.jit.ScriptModule):

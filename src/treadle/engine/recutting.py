@@ -1,18 +1,21 @@
 """Whether a run's steps are re-cut by length, and on what terms."""
 
-import logging
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from treadle.data.cut import Cut
 from treadle.data.order import Ids
 from treadle.data.recut import LengthCut, Recut, longest_below_rungs
 from treadle.data.stream import Stream
+from treadle.engine.dropout import WithoutDropout
 from treadle.engine.hardware import RATES, Hardware
+from treadle.engine.objective import is_loss
 from treadle.engine.probe import Work
 from treadle.engine.rehearsal import Rehearsal
+from treadle.trees import size_of
 from treadle.world import World, local
-
-log = logging.getLogger(__name__)
 
 _SECONDS_PER_LAYER = 1e-4
 """The host's time for one layer, forward and backward, with the operations between layers."""
@@ -67,12 +70,27 @@ class Recutter:
         return cost([replace(sorted_, rank=rank) for rank in seen]) < (1 - _WORTHWHILE) * before
 
     def objection(self, limit: int) -> str | None:
-        """Why a cut by length might change the gradient of a task whose examples do not interact."""
+        """Why a task whose examples do not interact must not, or need not, be cut by length."""
         probe = self.rehearsal.probe
         if len(set(self.lengths[probe.ids].tolist())) == 1:
             return "nearly all examples have one length"
-        error = self.rehearsal.cut_error(limit)
-        if not self.rehearsal.takes_any_cut:
+        if objection := self._changes(limit):
+            return objection
+        if self._has_one_size():
+            return "a batch has one size whatever its lengths. Let collate pad only to the longest example"
+        if not probe.task.overrides("counts") and not probe.training:
+            # Such a task has promised nothing, so what it does only in training must be seen too.
+            with ExitStack() as stack, WithoutDropout():
+                for name in ("training", "noisy"):
+                    stack.callback(setattr, probe, name, getattr(probe, name))
+                probe.training = True
+                return self._changes(limit)
+        return None
+
+    def _changes(self, limit: int) -> str | None:
+        rehearsal, probe = self.rehearsal, self.rehearsal.probe
+        error = rehearsal.cut_error(limit)
+        if not rehearsal.takes_any_cut:
             return "the task fails on a single example"
         if error is not None:
             return (
@@ -81,7 +99,23 @@ class Recutter:
             )
         if any(self.world.gather(probe.noisy)) and not probe.task.overrides("counts"):
             return "the task draws random numbers, so its counts cannot be checked. Define counts(batch) to state them"
+        if unsettled := [name for name, loss in self.counted_as().items() if not loss]:
+            return f"'{unsettled[0]}' changes when a batch is cut. Say in counts(batch) what it is a mean over"
         return None
+
+    def counted_as(self) -> dict[str, str]:
+        """Call after `objection`. A metric of tokens is nearly always over those of the loss, if that has one count."""
+        named = self.rehearsal.probe.make_pass(self.rehearsal.probe.ids[:1]).counts.named
+        losses = [name for name in named if is_loss(name)]
+        loss = "loss" if "loss" in losses else losses[0] if len(losses) == 1 else ""
+        return {name: loss for name in self.rehearsal.uneven_metrics if name not in named}
+
+    def _has_one_size(self) -> bool:
+        """Whether the data is padded already, and the task does not trim it."""
+        probe, ids = self.rehearsal.probe, np.concatenate(self._first_steps())
+        ends = ids[[[self.lengths[ids].argmin()], [self.lengths[ids].argmax()]]]
+        alike = len({size_of(probe.make_pass(end).batch) for end in ends}) == 1
+        return all(self.world.gather(alike)) and len({probe.work_of(end) for end in ends}) == 1
 
     def can_round(self) -> bool:
         """Whether a batch can be padded further, by collating it with a longer example and dropping that row."""

@@ -1,7 +1,7 @@
 """Trying a fast path, or a cut, on the probe's examples against plain eager arithmetic."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from treadle.data.order import Ids
-from treadle.engine import fastpaths
+from treadle.engine import fastpaths, tally
 from treadle.engine.hardware import autocast
-from treadle.engine.objective import Pass, add_counts, values_of, weigh
+from treadle.engine.objective import Pass, add_counts, is_loss, values_of, weigh
 from treadle.engine.probe import Probe
 from treadle.errors import brief
 from treadle.parallel.strategy import Losses, Solo
@@ -24,6 +24,7 @@ TOLERANCE = {"bf16": 0.2, "fp16": 0.2, "channels_last": 0.02, "compile": 0.02}
 class Trial(NamedTuple):
     loss: float
     gradients: dict[str, Tensor]
+    means: Mapping[str, float] = {}
 
 
 class Rehearsal:
@@ -32,9 +33,11 @@ class Rehearsal:
     def __init__(self, probe: Probe, world: World) -> None:
         self.probe, self._world = probe, world
         self._plain: Trial | None = None
-        self._cut_errors: dict[int, float | None] = {}
+        self._cut_errors: dict[tuple[int, bool], float | None] = {}
         self.takes_any_cut = True
         """False once `cut_error` has seen the task fail on a part of a batch."""
+        self.uneven_metrics: list[str] = []
+        """Those that `cut_error` has seen change with the cut."""
 
     def trial(
         self,
@@ -45,6 +48,7 @@ class Rehearsal:
     ) -> Trial:
         """The loss and gradient of one step made of these passes."""
         probe, total = self.probe, 0.0
+        measured: list[tally.Measured] = []
         backward = probe.strategy.backward if probe.strategy.lockstep else Solo().backward
 
         def forward(each: Pass) -> Losses:
@@ -53,6 +57,7 @@ class Rehearsal:
                 values = values_of((probe.task if call is None else call)(each.batch))
             loss, idle = weigh(values, each.counts, totals, probe.task.sums_losses)
             total += 0.0 if loss is None else float(loss.detach())
+            measured.append(({n: v.detach() if isinstance(v, Tensor) else v for n, v in values.items()}, each.counts))
             return loss, idle
 
         with probe.traceless(eager=call is None), torch.enable_grad():
@@ -62,7 +67,8 @@ class Rehearsal:
                 for each in passes:
                     backward(lambda each=each: forward(each), True)  # type: ignore[misc]
                 named = probe.task.named_parameters()
-                return Trial(total, {name: local(p.grad).to_dense() for name, p in named if p.grad is not None})
+                gradients = {name: local(p.grad).to_dense() for name, p in named if p.grad is not None}
+                return Trial(total, gradients, tally.means(tally.tallies([measured], probe.task.sums_losses)[0]))
             finally:
                 probe.task.zero_grad()
 
@@ -127,10 +133,10 @@ class Rehearsal:
 
     def cut_error(self, limit: int) -> float | None:
         """How far a cut gradient is from the whole one, if that is more than rounding and can be judged."""
-        size = max(2, min(limit, self.probe.size))
-        if size not in self._cut_errors:
-            self._cut_errors[size] = self._cut_error(size)
-        return self._cut_errors[size]
+        key = max(2, min(limit, self.probe.size)), self.probe.training
+        if key not in self._cut_errors:
+            self._cut_errors[key] = self._cut_error(key[0])
+        return self._cut_errors[key]
 
     def _cut_error(self, size: int) -> float | None:
         probe, rounding = self.probe, self._rounding()
@@ -146,6 +152,9 @@ class Rehearsal:
             self.takes_any_cut = False
         self.takes_any_cut = all(self._world.gather(self.takes_any_cut))
         error = self.distance(whole, cut, with_loss=False)
+        shared = (name for name in whole.means if name in cut.means and not is_loss(name))
+        uneven = [n for n in shared if not math.isclose(whole.means[n], cut.means[n], rel_tol=rounding, abs_tol=1e-6)]
+        self.uneven_metrics = [] if any(self._world.gather(probe.noisy)) else self._world.gather(uneven)[0]
         if error <= rounding or any(self._world.gather(probe.noisy)):
             return None
         probe.noisy = self.distance(whole, self.trial(groups, "fp32")) > rounding  # From a generator of the task's own.

@@ -37,17 +37,25 @@ class Tables:
     def __init__(self) -> None:
         self._zeros: dict[Tensor, Tensor] = {}
         self._used: dict[Tensor, tuple[Tensor, Tensor]] = {}
+        self._stack = ExitStack()
 
     @contextmanager
     def applied(self, task: nn.Module) -> Iterator[None]:
         """For one rank and a fused optimizer, which leaves the gradient as it is."""
-        with ExitStack() as stack:
+        with self._stack as stack:
             stack.callback(self._zeros.clear)
             for name, module in task.named_modules():
                 if isinstance(module, nn.Embedding) and _suits(module) and "_orig_mod" not in name:
                     stack.enter_context(replaced_forward(module, functools.partial(_look_up, module)))
                     self._zeros[module.weight] = torch.empty(0)
             yield
+
+    def give_way(self, error: Exception) -> bool:
+        """Go back to dense gradients, if the task's own code may have failed on a sparse one."""
+        to_blame = bool(self._zeros) and "sparse" in str(error).lower()
+        if to_blame:
+            self._stack.close()
+        return to_blame
 
     def collect(self) -> None:
         """After the backward passes, take each sparse gradient off its table, with one entry for each row."""

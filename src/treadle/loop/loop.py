@@ -43,6 +43,7 @@ class Loop:
     log_every: Interval
     eval_every: Interval
     keep_every: Interval | None
+    counted_as: Mapping[str, str] | None = None
     after_step: Callable[[], None] = lambda: None
     under_way: Sizes | None = None
     """Of the step that is being computed."""
@@ -83,7 +84,7 @@ class Loop:
         progress, stepper, began = self.progress, self.stepper, time.perf_counter()
         self.saver.store.check()
         draw, pieces = self._load(batches)
-        counts = [count(stepper.task, piece.batch, len(piece.positions)) for piece in pieces]
+        counts = [count(stepper.task, piece.batch, len(piece.positions), self.counted_as) for piece in pieces]
         totals = add_counts(counts)
         votes = self._agree({"save": 1} if self.saver.overdue() else {}, totals.named)
         self._save_wanted = "save" in votes

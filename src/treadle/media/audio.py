@@ -1,6 +1,7 @@
 """Audio files as mono samples at one rate. Needs soundfile and soxr."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
@@ -29,10 +30,19 @@ def find_audio(folder: Path) -> list[Path]:
     return sorted(found)
 
 
+def _refuse_truncated(path: Path, file: soundfile.SoundFile) -> None:
+    """A program that streams a WAV file cannot know its size, and writes nearly the largest number instead."""
+    if sizes := re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE):
+        stated, found = map(int, sizes.groups())
+        if 1.01 * found + 64 < stated < 0x7F000000:
+            raise InputError(f"{path} is cut off: it has {found:,} of its {stated:,} bytes of audio. Copy it again.")
+
+
 def audio_blocks(path: Path, rate: int = RATE, channels: Channels = "mix") -> Iterator[np.ndarray]:
     """The file's samples as float32 of full scale 1, about half a million at a time."""
     try:
         with path.open("rb") as stream, soundfile.SoundFile(stream.fileno(), closefd=False) as file:
+            _refuse_truncated(path, file)
             resampler = soxr.ResampleStream(file.samplerate, rate, 1) if file.samplerate != rate else None
             size, last = max(1, min(_BLOCK, _BLOCK * file.samplerate // rate)), False
             while not last:

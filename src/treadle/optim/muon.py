@@ -20,12 +20,12 @@ def orthogonalised(matrices: Tensor, iterations: int) -> Tensor:
     """Newton-Schulz iterations on (matrices, rows, columns), which bring each singular value near to 1."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT, iterations).mT
-    (a, b, c), tiny = _QUINTIC, torch.finfo(matrices.dtype).tiny
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=tiny)
+    a, b, c = _QUINTIC
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)  # A momentum that has died away stays small.
     for iteration in range(iterations):
         gram = x @ x.mT
         if iteration == 0:  # Its norm bounds the largest singular value more tightly, which saves an iteration.
-            bound = gram.norm(dim=(1, 2), keepdim=True).clamp(min=tiny)
+            bound = gram.norm(dim=(1, 2), keepdim=True).clamp(min=0.5 * x.shape[1] ** -0.5)
             x, gram = x * bound.rsqrt(), gram / bound
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
@@ -50,7 +50,7 @@ class Muon:
         iterations: int = 4,
         orthogonal: bool = True,
     ) -> None:
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas}
+        defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas}
         groups = [defaults | {"iterations": iterations, "orthogonal": orthogonal} | group for group in params]
         self._matrices, others = [], []
         for group in groups:

@@ -13,8 +13,8 @@ from treadle.imports import imported
 from treadle.optim import fused
 from treadle.world import local
 
-_TORCH = {"adamw": "torch.optim.AdamW", "adam": "torch.optim.Adam", "sgd": "torch.optim.SGD"}
-_KNOWN = _TORCH | {"muon": "treadle.optim.muon.Muon"}
+_KNOWN = {name.lower(): f"torch.optim.{name}" for name in torch.optim.__all__ if name[0].isupper()}
+_KNOWN["muon"] = "treadle.optim.muon.Muon"
 _GROUPS, _MASTER = "/groups", "/master/"
 
 
@@ -25,7 +25,9 @@ def _groups(module: nn.Module, options: Mapping[str, Any], rules: Sequence[Mappi
         raise InputError("The task has no trainable parameters. Assign the model to an attribute, and unfreeze some.")
     groups = []
     for rule in rules:
-        chosen = {every[name] for name in names.select(every, rule["match"], "optimizer.groups")}
+        patterns = [pattern for pattern in rule["match"] if pattern != "vectors"]
+        chosen = {every[name] for name in names.select(every, patterns, "optimizer.groups")}
+        chosen |= {p for p in left if p.ndim <= 1 and "vectors" in rule["match"]}
         own = {key: value for key, value in rule.items() if key != "match"}
         groups.append({**options, **own, "params": [p for p in left if p in chosen]})
         left = dict.fromkeys(p for p in left if p not in chosen)
@@ -44,7 +46,7 @@ def _fusable(module: nn.Module, groups: list[dict[str, Any]]) -> bool:
 def _construct(name: str, options: Mapping[str, Any], groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     if name not in _KNOWN and "." not in name and ":" not in name:
         raise InputError(
-            f"optimizer: '{name}' is not adamw, adam, sgd, muon or an import path such as torch.optim.RMSprop."
+            f"optimizer: '{name}' is not muon, a name in torch.optim such as adamw, or an import path."
             f"{suggest(name, _KNOWN)}"
         )
     kind = imported(_KNOWN.get(name, name), "optimizer")

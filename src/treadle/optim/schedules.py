@@ -1,7 +1,7 @@
 """The learning rate as a function of the step, so there is no scheduler state to restore."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 
 def _cosine(start: float, end: float, progress: float) -> float:
@@ -34,3 +34,10 @@ def schedule(
         return float(1e-7 ** (1 - step / max(total - 1, 1)))
 
     return {"one_cycle": one_cycle, "range_test": range_test}.get(name, after_warmup)
+
+
+def stepwise(gamma: float, every: float | None, milestones: Sequence[float]) -> Callable[[int], float]:
+    """A factor that is multiplied by `gamma` after `every` steps again and again, and at each milestone."""
+    return lambda step: (
+        gamma ** (int((step + 1e-9) / every if every else 0) + sum(step + 1e-9 >= m for m in milestones))
+    )

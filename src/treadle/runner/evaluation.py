@@ -9,7 +9,7 @@ from treadle.config.trajectory import differences
 from treadle.data.recut import Recut
 from treadle.engine.hardware import Hardware
 from treadle.engine.plan import choose_strategy
-from treadle.errors import InputError
+from treadle.errors import InputError, listed
 from treadle.job import Job
 from treadle.parallel import ranks
 from treadle.runner.context import Build
@@ -20,9 +20,21 @@ from treadle.runner.validation import Validation
 from treadle.seeds import preserved
 
 
+def _check_fit(saved: Mapping[str, Any], built: Mapping[str, Any]) -> None:
+    before, now = ({n: list(getattr(w, "shape", ())) for n, w in each.items()} for each in (saved, built))
+    if lines := list(differences(before, now).values()):
+        raise InputError("The task no longer fits the run's weights. Undo the change:\n  " + listed(lines, 6, "\n  "))
+
+
 def evaluate_weights(
-    build: Build, settings: Settings, assets: dict[str, Any], weights: Mapping[str, Any], step: int, recut: Recut | None
+    build: Build,
+    settings: Settings,
+    assets: dict[str, Any],
+    weights: Mapping[str, Any] | None,
+    step: int,
+    recut: Recut | None,
 ) -> dict[str, float]:
+    """Without `weights`, the task is taken as it is."""
     world, device = find_place(settings)
 
     def with_stand_in(settings: Settings, assets: dict[str, Any] | None) -> Job:
@@ -38,15 +50,13 @@ def evaluate_weights(
             raise InputError("This job has no validation set. Give it one, as with data.val=FILE.")
         inputs.initialise_lazy_layers()
         task, hardware = inputs.task, Hardware.of(device, world.local_size)
-        saved, built = (
-            {n: list(getattr(w, "shape", ())) for n, w in each.items()} for each in (weights, weights_of(task))
-        )
-        if lines := list(differences(saved, built).values()):
-            raise InputError("The task no longer fits the run's weights. Undo the change:\n  " + "\n  ".join(lines[:6]))
+        if weights is not None:
+            _check_fit(weights, weights_of(task))
         strategy = place(
             task, choose_strategy(settings.strategy, task, hardware, world), hardware, world, settings.seed
         )
-        assign(task, weights)
+        if weights is not None:
+            assign(task, weights)
         task.current_step = step
         share = -(-settings.batch_size // world.size)
         limit = share if settings.micro_batch == "auto" else min(share, settings.micro_batch)

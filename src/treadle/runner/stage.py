@@ -24,11 +24,11 @@ from treadle.loop.loop import Loop
 from treadle.loop.reporting import Reporter
 from treadle.loop.saving import Saver
 from treadle.loop.stopping import Paused
-from treadle.optim.schedules import schedule
 from treadle.runner.ending import choose_final
 from treadle.runner.inputs import Layout
 from treadle.runner.opening import open_outputs
 from treadle.runner.profiling import profiled
+from treadle.runner.rates import make_schedule
 from treadle.runner.setup import Setup
 from treadle.runner.state import State
 from treadle.runner.validation import Validation
@@ -103,7 +103,9 @@ class Stage:
             stream=setup.stream,
             loader=setup.inputs.training_loader(layout),
             stepper=self._make_stepper(),
-            schedule=schedule(total=setup.total - self.progress.first_step, **settings.schedule.model_dump()),
+            schedule=make_schedule(
+                settings, setup.total - self.progress.first_step, setup.stream, len(setup.inputs.train)
+            ),
             validate=self._validate if setup.inputs.validation else None,
             ranking=setup.ranking,
             reporter=self._reporter,
@@ -113,6 +115,7 @@ class Stage:
             log_every=Interval.parse(settings.log_every),
             eval_every=Interval.parse(settings.eval_every),
             keep_every=Interval.parse(settings.keep.every) if settings.keep.every else None,
+            counted_as=plan.recut.counted_as if plan.recut else None,
         )
 
     def _make_reporter(self) -> Reporter:
@@ -189,6 +192,8 @@ class Stage:
             return True
         except Exception as error:
             undone = loop.under_way if loop.stepper.whole else None
+            if undone and self._tables.give_way(error):
+                return False
             first = self.progress.step == self.progress.first_step
             if not undone or not undone.rows or not (remedy := self._setup.planning.remedy(error, undone, first)):
                 raise
@@ -205,6 +210,15 @@ class Stage:
                 self._loop.save(wait=True)
                 log.warning("Saved step %d before stopping.", self.progress.step)
 
+    @property
+    def _chosen_before(self) -> str | None:
+        """The final weights of a finished run that has trained no further, unless the rules of the choice changed."""
+        start = self._setup.start
+        if start.checkpoint is None or start.branches or start.checkpoint.step != self.progress.step:
+            return None
+        before, now = start.checkpoint.record["identity"]["settings"], self._setup.identity["settings"]
+        return start.checkpoint.record["final"] if all(before[key] == now[key] for key in ("keep", "ema")) else None
+
     def finish(self) -> dict[str, Any]:
         """Give the task its final weights, and return them as `Lazy` tensors."""
         context, progress = self.context, self.progress
@@ -216,7 +230,11 @@ class Stage:
             assign(self.task, weights)
             return self._validation(self._setup.probe.precision, self._loop.fetch)
 
-        self.final, metrics = choose_final(checkpoint, self.settings.keep, self._setup.ranking.goal, known, judge)
+        if self._chosen_before:  # Choosing again, perhaps on test data, would replace the run's result.
+            self.final = self._chosen_before
+            metrics = judge(version(checkpoint, self.final)) if self._setup.inputs.validation else {}
+        else:
+            self.final, metrics = choose_final(checkpoint, self.settings.keep, self._setup.ranking.goal, known, judge)
         weights = version(checkpoint, self.final)
         if self.final != "last" or self._setup.ranking.goal:
             assign(self.task, weights)

@@ -2,7 +2,7 @@
 
 import re
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,9 +40,22 @@ class Utterance(NamedTuple):
     manifest: Path
 
 
-def read_corpus(path: Path, text: Path | None, data: Data, labelled: bool = True) -> list[Utterance]:
-    """`text` holds a wav.scp's transcripts. Without `labelled`, none are needed."""
-    path = path.expanduser()
+def paths_of(data: Data) -> dict[str, str | None]:
+    paths = {name: getattr(data, name) for name in ("train", "val", "val_text", "root")}
+    return {name: path and str(path.expanduser().resolve()) for name, path in paths.items()}
+
+
+def read_corpus(
+    path: Path, text: Path | None, data: Data, labelled: bool = True, trained_with: Mapping[str, Any] | None = None
+) -> list[Utterance]:
+    """`text` holds a wav.scp's transcripts. Without `labelled`, none are needed.
+
+    `trained_with` are `paths_of` a run's own data. What they say of its manifests does not bind another.
+    """
+    path, root_binds = path.expanduser(), True
+    if trained_with and str(path.resolve()) not in (trained_with["train"], trained_with["val"]):
+        text = None if paths_of(data)["val_text"] == trained_with["val_text"] else text
+        root_binds = paths_of(data)["root"] != trained_with["root"]
     if (path / "wav.scp").is_file():
         path = path / "wav.scp"
     if path.suffix.lower() == ".scp":
@@ -53,7 +66,7 @@ def read_corpus(path: Path, text: Path | None, data: Data, labelled: bool = True
         entries = _json_entries(path, labelled)
     roots: dict[Path, Path] = {}
     return [
-        Utterance(entry.key, Source([_locate(entry, data, roots)], entry.where), entry.text, entry.manifest)
+        Utterance(entry.key, Source([_locate(entry, data, roots, root_binds)], entry.where), entry.text, entry.manifest)
         for entry in entries
     ]
 
@@ -111,11 +124,11 @@ def _kaldi_entries(path: Path, text: Path | None, labelled: bool) -> Iterator[En
         yield Entry(path, number, key, file_name.strip('"'), texts[key][1])
 
 
-def _locate(entry: Entry, data: Data, roots: dict[Path, Path]) -> Path:
+def _locate(entry: Entry, data: Data, roots: dict[Path, Path], root_binds: bool) -> Path:
     if re.match(r"\w\w+://", entry.audio):
         return _download(entry, data.fetch)
     path = Path(entry.audio)
-    if path.is_absolute() or data.root:
+    if path.is_absolute() or (data.root and (root_binds or not (entry.manifest.parent / path).exists())):
         return (data.root or Path()).expanduser() / path
     if entry.manifest not in roots:
         beside = entry.manifest.parent

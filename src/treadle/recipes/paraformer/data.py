@@ -17,6 +17,8 @@ from treadle.recipes.paraformer.settings import Augment, Shape
 from treadle.recipes.paraformer.task import Batch
 from treadle.recipes.paraformer.text import END, Vocabulary
 
+_TOO_LONG = "Cut such files to {:g} s or raise data.max_seconds. In training, data.skip_long=true leaves them out."
+
 
 class Corpus(NamedTuple):
     """Those of some utterances that `ids` picks."""
@@ -26,17 +28,18 @@ class Corpus(NamedTuple):
     ids: np.ndarray
 
     @classmethod
-    def load(cls, utterances: Sequence[Utterance], shape: Shape, max_seconds: float) -> "Corpus":
+    def load(cls, utterances: Sequence[Utterance], shape: Shape, max_seconds: float, skip_long: bool) -> "Corpus":
         banks = cached_filter_banks([utterance.source for utterance in utterances], shape)
         seconds = banks.lengths / FRAMES_PER_SECOND
+        long = seconds > max_seconds
         for bad, remedy in (
-            (seconds > max_seconds, f"Cut such files to {max_seconds:g} s, or raise data.max_seconds."),
+            (long & (not skip_long or long.all()), _TOO_LONG.format(max_seconds)),
             (seconds == 0, "Remove such entries: under 25 ms, there is nothing to hear."),
         ):
             sources = [(utterances[index].source, seconds[index]) for index in np.flatnonzero(bad).tolist()]
             if lines := [source.blame(f"{source.files[0]} lasts {length:g} s.") for source, length in sources]:
                 raise treadle.InputError(listed(lines, separator="\n") + "\n" + remedy)
-        return cls(utterances, banks, np.arange(len(utterances)))
+        return cls(utterances, banks, np.flatnonzero(~long))
 
     def hold_out(self, count: int) -> tuple["Corpus", "Corpus"]:
         """By a hash of the key, so the same utterances are held out wherever the files lie and whatever the seed."""

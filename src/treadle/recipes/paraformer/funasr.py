@@ -107,6 +107,10 @@ def _file(folder: Path, stated: Any, *names: str) -> Path | None:
 def read_folder(folder: Path) -> Bundle:
     """All but the weights, which `init_from` reads."""
     path = folder / "config.yaml"
+    if not folder.is_dir():
+        raise treadle.InputError(
+            f"model.funasr: {folder} is not a folder. Download a hub's model first, and name its folder."
+        )
     config, values = _config(path), {}
     for name, keys in (_SHAPE | _OBJECTIVE).items():
         found = {key: config.get(key, default) for key, default in keys.items()}

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import yaml
 
 import treadle
+from treadle.names import matches
 from treadle.recipes.paraformer.bundle import Bundle
-from treadle.recipes.paraformer.corpus import read_corpus
+from treadle.recipes.paraformer.corpus import paths_of, read_corpus
 from treadle.recipes.paraformer.data import Corpus, Speech, collate
 from treadle.recipes.paraformer.frontend import FRAMES_PER_SECOND, Cmvn
 from treadle.recipes.paraformer.funasr import read_folder
@@ -23,21 +24,33 @@ _FUNASR_FRONTEND = Shape(bins=80, lfr_m=7, lfr_n=6)
 """What an am.mvn is nearly always made for."""
 _TOKEN_LAYERS = ["decoder.embed", "decoder.output_layer"]
 _GENERATED = {"steps": 300}
-_FINE_TUNING = {"epochs": 10, "eval_every": "1 epoch", "optimizer": {"name": "adam", "lr": 2e-4}}
+_FINE_TUNING: dict[str, Any] = {"epochs": 10, "eval_every": "1 epoch", "optimizer": {"name": "adam", "lr": 2e-4}}
+_FINE_TUNING["schedule"] = {"name": "constant", "warmup": 20}
 
 
 def _with_settings(part: Part, model: Model) -> Part:
     return replace(part, **model.model_dump(include={field.name for field in fields(part)}, exclude_none=True))
 
 
-def _origin(settings: ParaformerSettings) -> tuple[Bundle, Path] | None:
-    """The model that the run starts from: a FunASR folder, or a run of this recipe."""
-    if folder := settings.model.funasr:
-        return read_folder(folder.expanduser()), folder
-    for path in (Path(source.path).expanduser() for source in settings.init_from if not source.exclude):
-        if any((path / name).exists() for name in ("checkpoints", "manifest.json", "model.json")):
-            return Bundle.of(treadle.Run(path).assets), path
-    return None
+def _run_at(path: Path | None) -> treadle.Run | None:
+    """The run that a folder, a checkpoint or a weights file belongs to."""
+    folder = path and (path.parent if path.is_file() else path)
+    found = folder and any(any(folder.glob(name)) for name in ("checkpoints/step-*", "manifest.json", "model.json"))
+    return treadle.Run(folder) if folder and found else None
+
+
+def _origin(settings: ParaformerSettings) -> tuple[Bundle | None, Path | None, list[Any]]:
+    """The model that the run starts from, a FunASR folder or a run of this recipe, and where it lies. If that is
+    gone, the run's own checkpoint stands in for it, with the `init_from` that it began with."""
+    funasr = settings.model.funasr
+    for path in map(Path.expanduser, [funasr] if funasr else [Path(source.path) for source in settings.init_from]):
+        if not path.exists() and (own := _run_at(settings.run_dir)):
+            return Bundle.of(own.assets), own.path, [source.model_dump() for source in own.settings.init_from]
+        if funasr:
+            return read_folder(path), path, []
+        if run := _run_at(path):
+            return Bundle.of(run.assets), path, []
+    return None, None, []
 
 
 def _shape(model: Model, data: Data, base: Bundle | None, origin: object) -> Shape:
@@ -52,12 +65,15 @@ def _shape(model: Model, data: Data, base: Bundle | None, origin: object) -> Sha
     return shape
 
 
-def _corpora(data: Data, shape: Shape, evaluating: bool) -> tuple[Corpus | None, Corpus]:
-    def load(path: Path, text: Path | None) -> Corpus:
-        return Corpus.load(read_corpus(path, text, data), shape, data.max_seconds)
+def _corpora(data: Data, shape: Shape, evaluated: dict[str, Any] | None) -> tuple[Corpus | None, Corpus]:
+    """`evaluated` are the assets of a run that is only being evaluated."""
 
-    val = load(data.val, data.val_text) if data.val else None
-    if val and evaluating:
+    def load(path: Path, text: Path | None, trained_with: dict[str, Any] | None = None) -> Corpus:
+        utterances = read_corpus(path, text, data, trained_with=trained_with)
+        return Corpus.load(utterances, shape, data.max_seconds, data.skip_long and path is data.train)
+
+    val = load(data.val, data.val_text, evaluated and evaluated["paths"]) if data.val else None
+    if val and evaluated:
         return None, val
     if data.train is None:
         folder = generated_corpus()
@@ -125,36 +141,51 @@ def _defaults(settings: ParaformerSettings, generated: bool, fine_tuning: bool) 
 def make_job(settings: ParaformerSettings, assets: dict[str, Any] | None, evaluating: bool) -> treadle.Job:
     """See `build`."""
     data, model = settings.data, settings.model
-    base, origin = (Bundle.of(assets), "the run's weights") if assets else _origin(settings) or (None, None)
+    base, origin, began_with = (Bundle.of(assets), "the run's weights", []) if assets else _origin(settings)
+    excluded = [pattern for source in settings.init_from for pattern in source.exclude]
+    renews = not assets and any(matches("decoder.output_layer.weight", pattern) for pattern in excluded)
     shape = _shape(model, data, base, origin)
-    listed = Vocabulary.read(data.tokens, data.seg_dict) if isinstance(data.tokens, Path) and not assets else None
-    cmvn = Cmvn.read(data.cmvn, shape) if data.cmvn and not assets else base.cmvn if base else None
-    train, val = _corpora(data, shape, evaluating)
+    listed = (
+        Vocabulary.read(data.tokens, data.seg_dict)
+        if isinstance(data.tokens, Path) and not (assets or began_with)
+        else None
+    )
+    cmvn = Cmvn.read(data.cmvn, shape) if data.cmvn and not (assets or began_with) else base.cmvn if base else None
+    train, val = _corpora(data, shape, assets if evaluating else None)
     fitted_on = train or val
-    if base and (assets or data.tokens == "auto"):
+    if base and (assets or began_with or (data.tokens == "auto" and not renews)):
         vocabulary = base.vocabulary
     else:
         vocabulary = listed or Vocabulary.derive(fitted_on.texts, str(data.tokens))
     if not (base or data.cmvn or model.lfr_n):
         shape = _with_settings(_paced(shape, fitted_on, vocabulary), model)
     objective = _with_settings(base.objective if base else Objective(), model)
-    longest = max(int(fitted_on.banks.lengths.max()), base.longest if base else 0)
+    longest = max(int(fitted_on.banks.lengths[fitted_on.ids].max()), base.longest if base else 0)
     bundle = Bundle(shape, objective, vocabulary, cmvn or Cmvn.fit(fitted_on.banks, fitted_on.ids, shape), longest)
     frontend = bundle.frontend()
-    job = treadle.Job(bundle.task(), None, Speech(val, frontend, vocabulary, None), collate, assets=bundle.assets())
+    job = treadle.Job(
+        bundle.task(),
+        None,
+        Speech(val, frontend, vocabulary, None),
+        collate,
+        assets=bundle.assets() | {"paths": paths_of(data)},
+    )
     if train is None:
         return job
     speech = Speech(train, frontend, vocabulary, data.augment)
     job.train, job.lengths = _in_splits(speech, train, data.splits), speech.lengths
     job.notes = [] if evaluating else _coverage(train, vocabulary)
+    if skipped := int((train.banks.lengths > data.max_seconds * FRAMES_PER_SECOND).sum()):
+        job.notes = [*job.notes, f"Left out {skipped:,} utterances of over {data.max_seconds:g} s."]
     if data.train is None:
         job.notes = [f"No data.train given: training on generated speech, in {generated_corpus()}.", *job.notes]
     job.defaults = _defaults(settings, data.train is None, bool(model.funasr or settings.init_from))
     renewed = base is not None and base.vocabulary.tokens != vocabulary.tokens
     if model.funasr and not assets:
         exclude = (_TOKEN_LAYERS + ["ctc"] * bool(objective.ctc_weight)) * renewed
-        job.defaults = {**job.defaults, "init_from": [{"path": str(model.funasr / "model.pt"), "exclude": exclude}]}
-    elif renewed:
+        initial = began_with or [{"path": str(model.funasr / "model.pt"), "exclude": exclude}]
+        job.defaults = {**job.defaults, "init_from": initial}
+    elif renewed and not renews:
         raise treadle.InputError(
             f"data.tokens gives another vocabulary than {origin} has. Leave it out, or start the token layers "
             f"afresh: init_from={{path: {origin}, exclude: [{', '.join(_TOKEN_LAYERS)}, ctc]}}"

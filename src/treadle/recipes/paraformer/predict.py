@@ -19,20 +19,21 @@ from treadle.recipes.paraformer.bundle import Bundle
 from treadle.recipes.paraformer.corpus import read_corpus
 from treadle.recipes.paraformer.data import padded
 from treadle.recipes.paraformer.frontend import FRAMES_PER_SECOND, filter_banks
-from treadle.recipes.paraformer.settings import Data
 from treadle.recipes.paraformer.text import join
 
 _SORTED_PIECES = 256
 _FRAMES_PER_PASS = {"cpu": 12_000, "cuda": 100_000, "mps": 30_000}
 
 
-def _inputs(source: Path, data: Data) -> list[tuple[str, Source]]:
+def _inputs(source: Path, run: treadle.Run) -> list[tuple[str, Source]]:
     """Each key with its file."""
     if source.suffix.lower() in SUFFIXES and not source.is_dir():
         return [(source.name, Source([source]))]
     if source.is_dir() and not (source / "wav.scp").exists():
         return [(file.relative_to(source).as_posix(), Source([file])) for file in find_audio(source)]
-    found = [(each.key, each.source) for each in read_corpus(source, None, data, labelled=False)]
+    found = [
+        (each.key, each.source) for each in read_corpus(source, None, run.settings.data, False, run.assets["paths"])
+    ]
     if missing := [each.blame(f"{each.files[0]} does not exist.") for _, each in found if not each.files[0].exists()]:
         raise treadle.InputError(listed(missing, separator="\n") + "\nMend the paths, or remove those entries.")
     return found
@@ -99,7 +100,7 @@ def predict(run: treadle.Run, source: Path, output: Path | None) -> dict[str, st
         refuse_overwriting(output, source)
     else:
         check_destination(output, source)
-    keys, sources = zip(*_inputs(source, run.settings.data), strict=True)
+    keys, sources = zip(*_inputs(source, run), strict=True)
     printable = [key.encode(errors="replace").decode() for key in keys]
     texts = Transcriber(run)(sources)
     if output and as_lines:

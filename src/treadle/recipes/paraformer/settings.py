@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 import treadle
 
@@ -114,9 +122,14 @@ class Data(treadle.Section):
     """An am.mvn file; by default the training set's statistics."""
     max_seconds: Annotated[PositiveFloat, Field(ge=1, le=600)] = 60
     """A longer training or validation file is refused. `predict` cuts its input into pieces of at most this."""
+    skip_long: bool = False
+    """Leave such files out of training instead, and say how many."""
     splits: PositiveInt = 1
     """Go through the manifests in this many groups, as FunASR's `data_split_num` does."""
-    augment: Augment = Augment()
+    augment: Annotated[Augment | None, BeforeValidator(lambda v: ({} if v else None) if isinstance(v, bool) else v)] = (
+        Augment()
+    )
+    """`false` turns all of it off."""
 
     @model_validator(mode="after")
     def _consistent(self) -> "Data":

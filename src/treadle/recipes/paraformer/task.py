@@ -113,4 +113,4 @@ class Paraformer(treadle.Task):
         return self._losses(batch, *encoded) | {"said": said, "heard": self.transcribe(*encoded)}
 
     def summarize(self, results: Mapping[str, Any]) -> dict[str, float]:
-        return error_rates(results["said"], results["heard"])
+        return error_rates(list(map(self.vocabulary.as_spelled, results["said"])), results["heard"])

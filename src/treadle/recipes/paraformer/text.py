@@ -1,7 +1,7 @@
 """Transcripts as tokens and back, and the errors between two of them.
 
 A *unit* is a word, or one character of a script that is written without spaces. A token that ends in `@@`
-is continued by the next.
+is continued by the next. A given token list may instead mark where words start, with `<space>` or SentencePiece's `▁`.
 """
 
 import json
@@ -20,6 +20,7 @@ from treadle.media.text import read_lines, read_text
 BLANK, START, END = range(3)
 SPECIAL = ("<blank>", "<s>", "</s>")
 UNKNOWN = "<unk>"
+_SPACE, _START = "<space>", "▁"
 _UNSPACED = "\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff"
 _UNIT = re.compile(f"[{_UNSPACED}]|[^{_UNSPACED}]+")
 _INNER_SPACE = re.compile(f"(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])")
@@ -48,6 +49,7 @@ class Vocabulary:
     def __post_init__(self) -> None:
         self._ids = {token: index for index, token in enumerate(self.tokens) if index > END}
         self.unknown = self._ids[UNKNOWN]
+        self._marks_starts = _SPACE in self._ids or any(token.startswith(_START) for token in self.tokens)
         self._encoded: dict[str, list[int]] = {}
 
     @classmethod
@@ -80,11 +82,25 @@ class Vocabulary:
         forms = (unit, unit.lower(), unit.upper())
         if listed := next(filter(None, map(self.pieces.get, forms)), None):
             return [piece if piece in self._ids else UNKNOWN for piece in listed.split()]
-        for options in ([[form] for form in forms], map(_spelled, forms), map(list, forms)):
-            for tokens in options:
-                if all(token in self._ids for token in tokens):
-                    return tokens
-        return [UNKNOWN]
+        ways: list[Callable[[str], list[str]]] = [lambda form: [form], _spelled, list]
+        options = (way(form) for way in ([self._longest_first] if self._marks_starts else ways) for form in forms)
+        return next((tokens for tokens in options if all(token in self._ids for token in tokens)), [UNKNOWN])
+
+    def _longest_first(self, unit: str) -> list[str]:
+        rest = unit if _SPACE in self._ids else _START + unit
+        tokens = [_SPACE] if _SPACE in self._ids and not re.match(f"[{_UNSPACED}]", unit) else []
+        if re.match(f"[{_UNSPACED}]", unit) and rest not in self._ids:
+            rest = unit
+        while rest:
+            tokens.append(next((rest[:end] for end in range(len(rest), 0, -1) if rest[:end] in self._ids), rest))
+            rest = rest[len(tokens[-1]) :]
+        return tokens
+
+    def as_spelled(self, text: str) -> str:
+        """The text as a faultless model gives it: a list of bare letters cannot keep those of a word together."""
+        return " ".join(
+            unit if self.unknown in (ids := self.encode(unit)) else self.decode(ids) for unit in units(text)
+        )
 
     def encode(self, text: str) -> list[int]:
         ids = []
@@ -95,7 +111,10 @@ class Vocabulary:
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        return join(re.sub("@@( |$)", "", " ".join(self.tokens[index] for index in ids if index > END)).split())
+        tokens = [self.tokens[index] for index in ids if index > END]
+        if self._marks_starts:
+            return join(units("".join(tokens).replace(_SPACE, " ").replace(_START, " ")))
+        return join(re.sub("@@( |$)", "", " ".join(tokens)).split())
 
 
 def _json_tokens(path: Path) -> list[str]:
