@@ -1,6 +1,6 @@
 """Fine-tune an ImageNet ResNet-18 on Fashion-MNIST, with its stem frozen.
 
-    pip install 'treadle[hub]'
+    pip install '.[hub]'
     python examples/finetune_resnet.py FOLDER
 
 FOLDER holds Fashion-MNIST's four IDX files. Run the command again to continue an interrupted run.
