@@ -1,7 +1,7 @@
 """Training clips a second of the ipad recipe's default model: Treadle against a loop that decodes each clip's JPEGs.
 
 All rates leave out start-up and the first steps. Treadle's one decoding of the footage is part of its start-up,
-which is shown apart.
+which is shown apart. One round takes about two minutes; ROUNDS=3 gives medians.
 """
 
 import functools
@@ -99,7 +99,7 @@ def compare() -> None:
     for size in SOURCES:
         with tempfile.TemporaryDirectory() as folder:
             write_frames(Path(folder), size)
-            results = interleaved([*names, "Treadle"], 3, functools.partial(measure, __file__, folder))
+            results = interleaved([*names, "Treadle"], 1, functools.partial(measure, __file__, folder))
         best_first = sorted(names, key=lambda name: -results[name]["clips/s"])
         table(f"Frames of {size[0]}x{size[1]}", {name: results[name] for name in [*best_first, "Treadle"]}, "clips/s")
 

@@ -120,8 +120,8 @@ def test_speed_is_scored_only_without_a_cycle_and_is_never_rebuilt_above_the_usu
     periodic, cycleless = detector().eval(), detector(period=None).eval()
     for task in (periodic, cycleless):
         task.model.decoder[-1].linear.bias.data.fill_(3)
-    assert periodic.measure(still, places).errors == pytest.approx(3**2)
-    assert cycleless.measure(still, places).errors == pytest.approx(0.1 * 3**2 + 0.9 * (1 / 0.5) ** 2)
+    assert periodic.measure(still, places).errors.item() == pytest.approx(3**2)
+    assert cycleless.measure(still, places).errors.item() == pytest.approx(0.1 * 3**2 + 0.9 * (1 / 0.5) ** 2)
 
 
 def test_every_tensor_follows_the_tasks_device():

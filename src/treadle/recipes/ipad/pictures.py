@@ -17,6 +17,7 @@ def timeline(curve: Curve, threshold: float, title: str) -> Figure:
     time = seconds if curve.timed else frame
     figure = Figure((10, 3), layout="constrained")
     axes = figure.subplots()
+    axes.set_yscale("symlog", linthresh=max(2, threshold))
     flagged = np.maximum(appearance, timing) > threshold
     shading = {"color": "tab:red", "alpha": 0.15, "label": "flagged", "transform": axes.get_xaxis_transform()}
     axes.fill_between(time, 0, 1, flagged, **shading)  # type: ignore[arg-type]
@@ -24,7 +25,6 @@ def timeline(curve: Curve, threshold: float, title: str) -> Figure:
         if np.isfinite(cue).any():
             axes.plot(time, cue, label=name, linewidth=1)
     axes.axhline(threshold, color="tab:red", linestyle="--", linewidth=1, label="threshold")
-    axes.set_yscale("symlog", linthresh=max(2, threshold))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="seconds" if curve.timed else "frame", ylabel="score", xmargin=0)
     axes.set_title(title.encode(errors="replace").decode(), parse_math=False)
