@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def scratch_cache(tmp_path_factory):
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # The other tests compare bits with results from the CPU.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        torch.backends.mps.is_available = lambda: False
+        torch.backends.mps.is_available = functools.cache(lambda: False)  # The compiler unwraps it.
 
 
 def pytest_runtest_setup(item):
