@@ -31,6 +31,13 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def comma_list(value: Any) -> Any:
+    """For a setting that is a list: text is split at its commas, and a lone number is a list of one."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, (int, float)) else value
+
+
 def matches(name: str, pattern: str) -> bool:
     """Whether a shell-style pattern matches the name or one of the modules that hold it."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, pattern.rstrip(".") + ".*")

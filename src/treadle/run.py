@@ -19,8 +19,8 @@ from treadle.engine.hardware import choose
 from treadle.engine.plan import Plan
 from treadle.errors import InputError, suggest
 from treadle.imports import imported
+from treadle.layout import ABOUT_WEIGHTS, WEIGHTS
 from treadle.runner.environment import read_environment
-from treadle.runner.folder import ABOUT_WEIGHTS, WEIGHTS
 from treadle.runner.versions import version
 
 PathLike = str | os.PathLike[str]

@@ -17,7 +17,7 @@ from treadle.checkpoint.manifest import MANIFEST
 from treadle.checkpoint.reading import locate
 from treadle.checkpoint.tensors import Lazy, whole
 from treadle.checkpoint.weights import assign
-from treadle.errors import InputError, suggest
+from treadle.errors import InputError, listed, suggest
 from treadle.names import joined, matches, plain, select
 from treadle.redaction import without_credentials
 from treadle.supervised import Supervised
@@ -278,4 +278,4 @@ def _listing(names: Collection[str], most: int = 12) -> str:
         if len(groups) > most:
             groups = Counter(re.sub(rf"^((?:[^.]+\.){{{depth}}}).+", r"\1*", name) for name in names)
     shown = [f"{name} ({count})" if name.endswith("*") else name for name, count in groups.items()]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+    return listed(shown, most)

@@ -16,14 +16,14 @@ from treadle.checkpoint.remote import MissingError, Remote
 from treadle.checkpoint.store import set_aside
 from treadle.errors import CheckpointError, TreadleError
 from treadle.files import durable, replacing, sync_folder
+from treadle.layout import ABOUT_WEIGHTS, CONFIG, ENVIRONMENT, METRICS, WEIGHTS
 
 log = logging.getLogger(__name__)
 
 Manifest = dict[str, Any]
-METRICS = "metrics.jsonl"
 OTHER_JOB = "holds a run of another job, so nothing is copied either way. Give each run its own mirror."
-_SIDE_FILES = ("config.yaml", "run.json", METRICS)
-_RESULTS = ("model.safetensors", "model.json")
+_SIDE_FILES = (CONFIG, ENVIRONMENT, METRICS)
+_RESULTS = (WEIGHTS, ABOUT_WEIGHTS)
 _LAST = 2
 """The newest checkpoints that a replica keeps: one to resume from, and one in case that is damaged."""
 

@@ -20,14 +20,13 @@ from pydantic import (
     model_validator,
 )
 
+from treadle.names import comma_list
 from treadle.redaction import without_credentials, without_secrets
 from treadle.units import Interval, seconds
 
 
 def _listed(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
-    return [] if value is None else value
+    return [] if value is None else comma_list(value)
 
 
 def _timeless(value: int | str) -> int | str:
@@ -117,7 +116,7 @@ class Schedule(Section):
     """What `step` multiplies the rate by; by default 0.1."""
     every: Every | None = None
     """How often `step` does so: steps, or `"2 epochs"`."""
-    at: Annotated[list[Every], BeforeValidator(lambda v: [v] if isinstance(v, int) else _listed(v))] | None = None
+    at: Annotated[list[Every], BeforeValidator(comma_list)] | None = None
     """When else it does so, such as `["30 epochs", "60 epochs"]`."""
 
     @model_validator(mode="after")

@@ -12,6 +12,7 @@ import soxr
 
 from treadle.errors import InputError
 from treadle.media.cache import Arrays, Source, cached
+from treadle.media.folders import is_hidden
 
 RATE = 16000
 SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".sph")
@@ -23,8 +24,8 @@ def find_audio(folder: Path) -> list[Path]:
     """The audio files in a folder and below it, sorted. Hidden files and folders are not data."""
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        found += [Path(parent, name) for name in names if name.lower().endswith(SUFFIXES) and name[0] != "."]
+        folders[:] = [name for name in folders if not is_hidden(name)]
+        found += [Path(parent, name) for name in names if name.lower().endswith(SUFFIXES) and not is_hidden(name)]
     if not found:
         raise InputError(f"There is no audio in {folder}. Check the path; these are read: {', '.join(SUFFIXES)}.")
     return sorted(found)

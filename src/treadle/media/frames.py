@@ -12,6 +12,7 @@ import numpy as np
 from treadle.errors import InputError, suggest
 from treadle.media import images, video
 from treadle.media.cache import Arrays, Source, cached
+from treadle.media.folders import by_number, is_hidden
 
 
 class Footage(NamedTuple):
@@ -38,11 +39,6 @@ class Frame(NamedTuple):
     """Since the first frame, in a video file."""
     pixels: np.ndarray
     """uint8, (colours, height, width)"""
-
-
-def by_number(path: Path) -> list[str | int]:
-    """A key that sorts 2 before 10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path.name))]
 
 
 def find_footage(path: Path, notes: list[str]) -> list[Footage]:
@@ -72,7 +68,7 @@ def _search(path: Path, above: frozenset[Path], others: list[Path]) -> Iterator[
     if path.resolve() in above:  # A link may point back up.
         return
     try:
-        entries = [entry for entry in path.iterdir() if not entry.name.startswith(".") and entry.name != "__MACOSX"]
+        entries = [entry for entry in path.iterdir() if not is_hidden(entry.name)]
     except OSError as error:
         raise InputError(f"{path} cannot be listed ({error.strerror}). Check its permissions.") from None
     pictures = set(filter(images.is_image_file, entries))

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from treadle.errors import InputError, brief
+from treadle.media.folders import is_hidden
 
 MAX_BYTES = 16 * 2**30
 """The most that a set of decoded images may take."""
@@ -48,7 +49,7 @@ def list_folder(folder: Path, notes: list[str]) -> list[Path]:
 
     def visit(directory: Path, above: frozenset[Path]) -> None:
         for path in sorted(directory.iterdir(), key=lambda path: path.name):
-            if path.name.startswith(".") or path.name == "__MACOSX":
+            if is_hidden(path.name):
                 continue
             if not path.is_dir():
                 (pictures if is_image_file(path) else others).append(path)

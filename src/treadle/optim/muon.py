@@ -51,7 +51,8 @@ class Muon:
         orthogonal: bool = True,
     ) -> None:
         defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas}
-        groups = [defaults | {"iterations": iterations, "orthogonal": orthogonal} | group for group in params]
+        defaults |= {"iterations": iterations, "orthogonal": orthogonal}
+        groups = [defaults | group for group in params]
         self._matrices, others = [], []
         for group in groups:
             shares = (group["momentum"], *group["betas"])

@@ -10,8 +10,7 @@ from typing import Any
 
 import treadle
 from treadle.files import replacing
-
-RUN_FILE = "run.json"
+from treadle.layout import ENVIRONMENT
 
 
 def _git() -> dict[str, Any] | None:
@@ -25,7 +24,7 @@ def _git() -> dict[str, Any] | None:
 
 def read_environment(folder: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((folder / RUN_FILE).read_bytes()))
+        return dict(json.loads((folder / ENVIRONMENT).read_bytes()))
     except (OSError, ValueError):
         return {}
 
@@ -40,6 +39,6 @@ def write_environment(folder: Path, **details: Any) -> str:
         "directory": str(Path.cwd()),
         **details,
     }
-    with replacing(folder / RUN_FILE) as file:
+    with replacing(folder / ENVIRONMENT) as file:
         file.write(json.dumps(content, indent=2).encode())
     return str(content["id"])

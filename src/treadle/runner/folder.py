@@ -17,10 +17,10 @@ from treadle.config.schema import Settings
 from treadle.config.trajectory import as_json
 from treadle.errors import InputError
 from treadle.files import replacing
+from treadle.layout import ABOUT_WEIGHTS, CONFIG, ENVIRONMENT, METRICS, WEIGHTS
 from treadle.parallel.ranks import shares_script
 from treadle.world import World
 
-CONFIG, WEIGHTS, ABOUT_WEIGHTS = "config.yaml", "model.safetensors", "model.json"
 _HEADER = b"# The resolved settings of this Treadle run.\n"
 
 
@@ -100,7 +100,7 @@ class RunFolder:
     def _check_vacant(self) -> None:
         config = self.path / CONFIG
         ours = config.is_file() and config.read_bytes().startswith(_HEADER)
-        for name in (WEIGHTS,) if ours else (WEIGHTS, ABOUT_WEIGHTS, CONFIG, "metrics.jsonl", "run.json"):
+        for name in (WEIGHTS,) if ours else (WEIGHTS, ABOUT_WEIGHTS, CONFIG, METRICS, ENVIRONMENT):
             if (self.path / name).exists():
                 raise InputError(
                     f"{self.path} has a {name} but no checkpoint to resume from, and a new run would overwrite "

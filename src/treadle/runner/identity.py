@@ -16,7 +16,7 @@ from treadle.config.trajectory import LENGTH, as_json, differences, short_hash, 
 from treadle.data import digest
 from treadle.data.examples import Examples
 from treadle.data.order import Ids
-from treadle.errors import ChangedRunError, InputError
+from treadle.errors import ChangedRunError, InputError, listed
 from treadle.world import World
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ def check_ranks_agree(identity: Identity, world: World) -> Identity:
 
 
 def _first_few(lines: Mapping[str, str]) -> list[str]:
-    return [*list(lines.values())[:6], *([f"... and {len(lines) - 6} more"] if len(lines) > 6 else [])]
+    return [listed(list(lines.values()), 6, "\n  ")] if lines else []
 
 
 def setting_changes(before: Identity, now: Identity, any_length: bool) -> list[str]:

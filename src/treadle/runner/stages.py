@@ -9,11 +9,11 @@ from treadle.checkpoint.weights import write_weights
 from treadle.config.schema import Settings
 from treadle.config.validate import stages_of
 from treadle.errors import DivergedError
+from treadle.layout import ABOUT_WEIGHTS, WEIGHTS
 from treadle.loop.health import Spike
 from treadle.loop.progress import Progress
 from treadle.runner import identity as identities
 from treadle.runner.context import Build, Context
-from treadle.runner.folder import ABOUT_WEIGHTS, WEIGHTS
 from treadle.runner.inputs import Inputs
 from treadle.runner.resuming import Start
 from treadle.runner.setup import Setup

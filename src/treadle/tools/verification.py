@@ -18,8 +18,9 @@ from treadle.engine.hardware import Hardware
 from treadle.engine.plan import is_coupled
 from treadle.engine.probe import Probe, short_examples
 from treadle.engine.rehearsal import Rehearsal
-from treadle.errors import ChangedRunError, DivergedError, InputError
+from treadle.errors import ChangedRunError, DivergedError, InputError, listed
 from treadle.job import Job
+from treadle.layout import TIMELINE
 from treadle.names import joined, plain
 from treadle.run import load_weights
 from treadle.runner.environment import read_environment
@@ -53,10 +54,6 @@ class Findings:
 
     def __str__(self) -> str:
         return "\n".join(f"{f.status:<5} {f.check:<11} {f.detail}" for f in self.findings)
-
-
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
 
 
 def _cut(rehearsal: Rehearsal) -> Finding:
@@ -128,7 +125,7 @@ def _differing(first: Path, second: Path, step: int) -> list[str]:
 
 
 def _time(folder: Path) -> Finding:
-    rows = [json.loads(line) for line in (folder / "timeline.jsonl").read_bytes().splitlines()]
+    rows = [json.loads(line) for line in (folder / TIMELINE).read_bytes().splitlines()]
     data, compute = (sum(row["seconds"][name] for row in rows) for name in ("data", "compute"))
     share = data / max(data + compute, 1e-9)
     detail = (
@@ -167,12 +164,12 @@ def _train(scratch: Scratch, home: Path, repeatable: bool) -> Iterator[Finding]:
     else:
         try:
             scratch.run(broken, changes)
-            fault = f"differs in {_few(names)}" if (names := _differing(whole, broken, _STEPS)) else None
+            fault = f"differs in {listed(names)}" if (names := _differing(whole, broken, _STEPS)) else None
         except ChangedRunError:
             fault = "is refused, since the saved weights give another loss"
         remedy = "Keep it in a buffer or get_extra_state(), or compute it from self.current_step."
         if fault:
-            where = f": {_few(loose)}" if loose else ""
+            where = f": {listed(loose)}" if loose else ""
             yield Finding(
                 "resume", "FAIL", f"A resumed run {fault}. Likely state outside the state dict{where}. {remedy}"
             )
@@ -182,7 +179,7 @@ def _train(scratch: Scratch, home: Path, repeatable: bool) -> Iterator[Finding]:
     with frozen(job.task, scratch.settings.freeze):
         unreached = [plain(n) for n, p in job.task.named_parameters() if p.requires_grad and n not in reached]
     if unreached:
-        detail = f"No gradient in {_STEPS} steps for {_few(unreached)}. They are likely unused or detached."
+        detail = f"No gradient in {_STEPS} steps for {listed(unreached)}. They are likely unused or detached."
         yield Finding("gradients", "FAIL", detail)
     else:
         yield Finding("gradients", "ok", "Every trainable parameter gets a gradient.")

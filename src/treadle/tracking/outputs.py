@@ -6,6 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from treadle.layout import METRICS, TIMELINE
 from treadle.tracking.display import Display
 from treadle.tracking.journal import Journal
 from treadle.tracking.records import Observer, Record
@@ -40,7 +41,7 @@ class Outputs:
         return self._metrics.size if self._metrics else 0
 
     def open(self, folder: Path) -> None:
-        self._metrics, self._timeline = Journal(folder / "metrics.jsonl"), Journal(folder / "timeline.jsonl")
+        self._metrics, self._timeline = Journal(folder / METRICS), Journal(folder / TIMELINE)
 
     def rewind(self, step: int, log_bytes: int) -> None:
         if self._metrics:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 import treadle
+from treadle.names import comma_list
 
 
 def _as_text(value: Any) -> Any:
@@ -13,15 +14,9 @@ def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 
 
-def _as_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
-    return [value] if isinstance(value, int | float) else value
-
-
 Name = Annotated[str, BeforeValidator(_as_text)]
-Names = Annotated[list[Name], BeforeValidator(_as_list)]
-Widths = Annotated[list[PositiveInt], BeforeValidator(_as_list)]
+Names = Annotated[list[Name], BeforeValidator(comma_list)]
+Widths = Annotated[list[PositiveInt], BeforeValidator(comma_list)]
 
 
 class Model(treadle.Section):

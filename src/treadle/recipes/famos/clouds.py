@@ -1,6 +1,5 @@
 """The scans that `predict` takes: `reconstruction.npz`, or one PLY file for each state."""
 
-import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -11,6 +10,7 @@ from trimesh.exchange.ply import load_ply
 
 import treadle
 from treadle.errors import brief
+from treadle.media.folders import by_number
 from treadle.recipes.famos.settings import MAX_STATES
 
 ARCHIVE = "reconstruction.npz"
@@ -101,17 +101,13 @@ def _read_ply(path: Path) -> np.ndarray:
     return _state(_numbers(points, str(path), 3), str(path))
 
 
-def _by_number(path: Path) -> list[str]:
-    return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", path.name.lower())]
-
-
 def read_clouds(source: Path, features: int | None = None) -> Clouds:
     """From an .npz or .ply file, or a folder of either. `features` is the size of precomputed ones to read too."""
     if not source.exists():
         raise treadle.InputError(f"{source} does not exist. Check the path.")
     if (source / ARCHIVE).is_file() or (source.is_file() and source.suffix.lower() == ".npz"):
         return _read_archive(source / ARCHIVE if source.is_dir() else source, features)
-    found = sorted(source.glob("[!.]*"), key=_by_number) if source.is_dir() else [source]
+    found = sorted(source.glob("[!.]*"), key=by_number) if source.is_dir() else [source]
     if not (files := [file for file in found if file.suffix.lower() == ".ply"]):
         raise treadle.InputError(f"{source} is not, and does not hold, {ARCHIVE} or a PLY file for each state.")
     if features:

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 import treadle
+from treadle.names import comma_list
 
 MAX_STATES = 4
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -97,19 +98,15 @@ def _by_name(value: Any) -> Any:
     return {name: {"path": each} if isinstance(each, str | Path) else each for name, each in value.items()}
 
 
-def _split_commas(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
 def _chances(value: Any) -> Any:
     """One number stands for always that many states."""
     if isinstance(value, int | float):
         return [float(states == value) for states in range(1, MAX_STATES + 1)]
-    return _split_commas(value)
+    return comma_list(value)
 
 
 Sources = Annotated[dict[str, Source], BeforeValidator(_by_name)]
-Families = Annotated[list[str], BeforeValidator(_split_commas), Field(min_length=1)]
+Families = Annotated[list[str], BeforeValidator(comma_list), Field(min_length=1)]
 
 
 class Data(treadle.Section):

@@ -34,9 +34,10 @@ def _with_settings(part: Part, model: Model) -> Part:
 
 def _run_at(path: Path | None) -> treadle.Run | None:
     """The run that a folder, a checkpoint or a weights file belongs to."""
-    folder = path and (path.parent if path.is_file() else path)
-    found = folder and any(any(folder.glob(name)) for name in ("checkpoints/step-*", "manifest.json", "model.json"))
-    return treadle.Run(folder) if folder and found else None
+    try:
+        return treadle.Run(path.parent if path.suffix == ".safetensors" else path) if path else None
+    except treadle.InputError:
+        return None
 
 
 def _origin(settings: ParaformerSettings) -> tuple[Bundle | None, Path | None, list[Any]]:

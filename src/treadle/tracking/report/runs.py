@@ -10,6 +10,7 @@ import numpy as np
 import yaml
 
 from treadle.errors import InputError, brief
+from treadle.layout import CONFIG, ENVIRONMENT, METRICS, TIMELINE
 from treadle.redaction import without_secrets
 from treadle.tracking.report import logs
 from treadle.tracking.report.curves import Curve
@@ -21,8 +22,8 @@ def run_folders(paths: Sequence[Path]) -> list[Path]:
     """Each run once. A folder of runs, such as a sweep's, stands for all of them."""
     folders: list[Path] = []
     for path in (path.expanduser() for path in paths):
-        found = [*path.glob("metrics.jsonl")] or sorted(path.glob("*/metrics.jsonl"))
-        found = found or [*path.glob("run.json")]
+        found = [*path.glob(METRICS)] or sorted(path.glob(f"*/{METRICS}"))
+        found = found or [*path.glob(ENVIRONMENT)]
         if not found:
             fault = "holds no metrics.jsonl" if path.exists() else "does not exist"
             raise InputError(f"{path} {fault}. Give a run folder, or a folder of runs.")
@@ -34,12 +35,12 @@ def run_folders(paths: Sequence[Path]) -> list[Path]:
 
 def read_run(folder: Path, most_marks: int) -> dict[str, Any]:
     """JSON data, but for `curves`, which holds a `Curve` for each name."""
-    settings = _document(folder / "config.yaml")
+    settings = _document(folder / CONFIG)
     run: dict[str, Any] = {"status": "not started", "step": 0, "seconds": {}, "curves": {}, "final": None}
     run["settings"] = dict(_flat({k: v for k, v in settings.items() if k not in ("run_dir", "trackers")}))
-    run["facts"] = dict(_flat(_document(folder / "run.json")))
+    run["facts"] = dict(_flat(_document(folder / ENVIRONMENT)))
     marks: list[tuple[int, str, str]] = []
-    for name, read in (("timeline.jsonl", _read_timeline), ("metrics.jsonl", _read_metrics)):
+    for name, read in ((TIMELINE, _read_timeline), (METRICS, _read_metrics)):
         if (folder / name).is_file():
             marks += read(folder / name, run)
     run["counts"], run["marks"] = {}, []
