@@ -98,6 +98,7 @@ class Layer(nn.Module):
         joined = torch.cat([queries, tokens.flatten(1, 2)], 1)
         joined = self.attend("global", joined, torch.cat([anchors, points.flatten(1, 2)], 1))
         queries, tokens = joined.split([count, joined.shape[1] - count], 1)
+        tokens = tokens.reshape(shape)
         queries = queries + self.part_query_feed_forward(self.part_query_feed_forward_norm(queries))
         tokens = tokens + self.point_token_feed_forward(self.point_token_feed_forward_norm(tokens))
-        return tokens.reshape(shape), queries
+        return tokens, queries
