@@ -69,7 +69,7 @@ def one(name: str) -> dict[str, float]:
 
 
 def compare() -> None:
-    peers = [f"FunASR, {workers} workers, {threads} threads" for workers, threads in ((0, 2), (1, 1), (1, 2), (2, 1))]
+    peers = [f"FunASR, {workers} workers, {threads} threads" for workers, threads in ((0, 2), (1, 1), (2, 1), (3, 1))]
     table("An epoch of AN4", interleaved(["Treadle", *peers], 3, lambda name: measure(__file__, name)), "seconds")
 
 

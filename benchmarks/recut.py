@@ -46,6 +46,7 @@ def one(name: str, kind: str) -> dict[str, float]:
             return {"loss": int((tokens != 0).sum())}
 
     preload(name.split(",")[0])
+    __import__("torch.fx.experimental.symbolic_shapes")  # Masked attention imports it, and peers have it already.
     torch.manual_seed(0)
     data, model = corpus(kind), Tagger()
     batches = [[data[index] for index in ids] for ids in treadles_batches(len(data), BATCH, STEPS)]

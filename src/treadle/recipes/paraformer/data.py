@@ -76,10 +76,10 @@ class Speech:
 def padded(arrays: Sequence[np.ndarray], value: int = 0, extra: int = 0) -> tuple[Tensor, Tensor]:
     """The arrays in one tensor, and their lengths."""
     lengths = [len(array) for array in arrays]
-    joined = np.empty((len(arrays), max(lengths) + extra, *arrays[0].shape[1:]), arrays[0].dtype)
-    for row, array in zip(joined, arrays, strict=True):
-        row[: len(array)], row[len(array) :] = array, value
-    return torch.from_numpy(joined), torch.tensor(lengths)
+    joined = np.full((len(arrays), max(lengths) + extra, *arrays[0].shape[1:]), value, arrays[0].dtype)
+    for row, array in enumerate(arrays):
+        joined[row, : len(array)] = array
+    return torch.from_numpy(joined), torch.from_numpy(np.array(lengths, np.int64))
 
 
 def collate(examples: list[Example]) -> Batch:

@@ -43,10 +43,15 @@ def cached_filter_banks(sources: Sequence[Source], shape: Shape) -> Arrays:
     return cached(kind, sources, lambda source: filter_banks(audio_blocks(source.files[0]), shape))
 
 
+@functools.lru_cache(16)
+def _stacking(outputs: int, lfr_m: int, lfr_n: int) -> np.ndarray:
+    return np.arange(outputs)[:, None] * lfr_n + np.arange(lfr_m) - (lfr_m - 1) // 2
+
+
 def stack(frames: np.ndarray, shape: Shape) -> np.ndarray:
     """(frames, bins) to (frames / lfr_n rounded up, lfr_m, bins). The first and last frames repeat as needed."""
-    index = np.arange(0, len(frames), shape.lfr_n)[:, None] + np.arange(shape.lfr_m) - (shape.lfr_m - 1) // 2
-    return frames.take(index, 0, mode="clip")
+    outputs = -(-len(frames) // shape.lfr_n)
+    return frames.take(_stacking(1 << outputs.bit_length(), shape.lfr_m, shape.lfr_n)[:outputs], 0, mode="clip")
 
 
 @dataclass
@@ -116,7 +121,7 @@ class Frontend:
         """Augmentation draws from NumPy's global generator, which the stream seeds."""
         shift = self._shift
         if augment:
-            speed, tempo = (2 * np.random.random(2) - 1).tolist()
+            speed, tempo = 2 * np.random.random() - 1, 2 * np.random.random() - 1
             frames = at_speed(frames, 1 + augment.speed * speed, 1 + augment.tempo * tempo)
             shift = shift + (np.random.normal(0, augment.colour, 6) @ self._ripples).astype(np.float32)
         features = stack(frames, self.shape).reshape(-1, len(shift))
@@ -130,9 +135,9 @@ class Frontend:
         """SpecAug in place, on the stacked frames laid one after another."""
 
         def stretches(count: int, widest: float, size: int) -> Iterator[slice]:
-            for width, place in np.random.random((count, 2)).tolist():
-                width = int(width * widest)
-                start = int(place * (size - width + 1))
+            for _ in range(count):
+                width = int(np.random.random() * widest)
+                start = int(np.random.random() * (size - width + 1))
                 yield slice(start, start + width)
 
         for bins in stretches(augment.frequency_masks, augment.frequency_width * self.shape.bins, self.shape.bins):

@@ -25,6 +25,7 @@ _UNSPACED = "\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U00
 _UNIT = re.compile(f"[{_UNSPACED}]|[^{_UNSPACED}]+")
 _INNER_SPACE = re.compile(f"(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])")
 _MOST_WORDS = 2000
+_REMEMBERED_WORDS = 100_000
 
 
 def units(text: str) -> list[str]:
@@ -104,10 +105,12 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         ids = []
-        for unit in units(text):
-            if unit not in self._encoded:
-                self._encoded[unit] = [self._ids[token] for token in self.tokenize(unit)]
-            ids += self._encoded[unit]
+        for word in text.split():
+            if (known := self._encoded.get(word)) is None:
+                known = [self._ids[token] for unit in units(word) for token in self.tokenize(unit)]
+                if len(self._encoded) < _REMEMBERED_WORDS:
+                    self._encoded[word] = known
+            ids += known
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
