@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from harness import interleaved, main, measure, table
+from harness import interleaved, main, measure, peak_megabytes, table
 from peers import BF16, DEVICE, preload, treadles_batches
 
 BASE, BATCH, RATE = "distilbert/distilgpt2", 16, 5e-5
@@ -57,10 +57,7 @@ def one(name: str, kind: str) -> dict[str, float]:
     preload(name)
     text = Path(os.environ["TREADLE_DATA"], "tinyshakespeare/input.txt")
     speeches = example["read_examples"](text, example["AutoTokenizer"].from_pretrained(BASE), 512)
-    data, task = (
-        chosen(speeches[:-48], kind),
-        example["LanguageModel"](example["AutoModelForCausalLM"].from_pretrained(BASE)),
-    )
+    data, model = chosen(speeches[:-48], kind), example["AutoModelForCausalLM"].from_pretrained(BASE)
     if name != "Treadle":
         from transformers import Trainer  # noqa: F401 - before the clock starts
 
@@ -69,13 +66,15 @@ def one(name: str, kind: str) -> dict[str, float]:
     began = time.perf_counter()
     if name == "Treadle":
         settings = {"batch_size": BATCH, "optimizer": {"lr": RATE, "weight_decay": 0}, "clip_norm": 1.0}
+        task = example["LanguageModel"](model)
         treadle.fit(task, data, collate=example["pad"], lengths=[len(each) - 1 for each in data], **settings)
     else:
-        with_trainer(task.model, data, "bf16" in name)
+        with_trainer(model, data, "bf16" in name)
     seconds = time.perf_counter() - began
     with torch.no_grad():
         held_out = [part.to(DEVICE) for part in example["pad"]([speech[:40] for speech in speeches[-48:]])]
-        return {"seconds": seconds, "tokens": sum(map(len, data)), "held-out loss": float(task.eval()(held_out))}
+        loss = float(example["LanguageModel"](model).eval()(held_out))
+    return {"seconds": seconds, "tokens": sum(map(len, data)), "held-out loss": loss, "peak MB": peak_megabytes()}
 
 
 def compare() -> None:

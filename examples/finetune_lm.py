@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.activations import NewGELUActivation
 
 import treadle
 from treadle.media.text import read_text
@@ -24,6 +25,8 @@ class LanguageModel(treadle.Task):
     def __init__(self, model):
         super().__init__()
         self.model = model
+        for name in [name for name, module in model.named_modules() if type(module) is NewGELUActivation]:
+            model.set_submodule(name, torch.nn.GELU("tanh"))  # The same function, as one operation instead of eight.
 
     def forward(self, batch):
         """Both are (batch, longest). Padding comes last, where a causal model needs no mask for it."""
