@@ -132,3 +132,10 @@ def test_the_cache_decodes_once_and_notices_an_edit(monkeypatch):
     Image.new("RGB", (5, 5)).save("all/1/3.png")
     edited = frames.cached_frames(found, SHAPE)
     assert edited.fingerprint != first.fingerprint and not edited[0][3].any()
+
+
+def test_a_title_in_another_encoding_does_no_harm():
+    write_video(path := Path("a.mp4"), np.zeros((3, 1, 16, 16), np.uint8))
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "Café".encode("latin-1")))
+    assert len(list(frames.read_frames(frames.Footage(path, [path]), (1, 8, 8)))) == 3

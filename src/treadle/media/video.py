@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,9 +29,11 @@ def is_video_file(path: Path) -> bool:
 def _opened(path: Path) -> Iterator["av.VideoStream"]:
     import av
 
+    # Before version 19, a title that is not UTF-8 keeps PyAV from opening the file.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # An absolute path, since FFmpeg takes the start of "12:30.mp4" for a protocol.
-        with av.open(str(path.absolute()), container_options=_ONLY_VIDEO, metadata_errors="ignore") as container:
+        with av.open(str(path.absolute()), container_options=_ONLY_VIDEO, **lenient) as container:
             stream = container.streams.best("video")
             if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
                 raise InputError(f"{path} holds no video that can be decoded. Convert it to H.264 in MP4.")
@@ -84,8 +86,8 @@ def write_video(path: Path, frames: np.ndarray, rate: int = 25) -> None:
     import av
 
     with av.open(str(path.absolute()), "w") as container:
-        stream = container.add_stream("libx264", rate, {"crf": "18", "preset": "veryfast"})
-        stream.height, stream.width = frames.shape[2:]
+        height, width = frames.shape[2:]
+        stream = container.add_stream("libx264", rate, {"crf": "18", "preset": "veryfast"}, height=height, width=width)
         for frame in frames:
             rgb = np.ascontiguousarray(np.broadcast_to(frame, (3, *frame.shape[1:])).transpose(1, 2, 0))
             container.mux(stream.encode(av.VideoFrame.from_ndarray(rgb, "rgb24")))
