@@ -16,7 +16,7 @@ from pathlib import Path
 MEETING = "TREADLE_MEETING"
 """In the environment of a rank that Treadle started: the folder in which the ranks meet."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-LARGE_BLOCK = 1 << 25
+_LARGE_BLOCK = 1 << 25
 """From this size, glibc always takes fresh pages for a block, and gives them back when it is freed."""
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, n)]
 
@@ -81,8 +81,8 @@ def large_blocks_kept() -> Iterator[None]:
     finally:  # To the limits that glibc reaches by itself in a process that uses large tensors.
         for option, value in (
             (_M_MMAP_MAX, 65536),
-            (_M_MMAP_THRESHOLD, LARGE_BLOCK),
-            (_M_TRIM_THRESHOLD, 2 * LARGE_BLOCK),
+            (_M_MMAP_THRESHOLD, _LARGE_BLOCK),
+            (_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK),
         ):
             libc.mallopt(option, value)
         libc.malloc_trim(0)

@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs, so that help and bad settings never wait for torch."""
 
+import gc
+import importlib
 import os
 import time
 from pathlib import Path
@@ -35,6 +37,21 @@ def _process_start() -> float:
     return time.monotonic() - max(0.0, time.time() - psutil.Process().create_time())
 
 
+def _load(module: str) -> None:
+    """Torch's objects live to the end, so the collector need not walk them: that is a sixth of a short command."""
+    gc.disable()
+    try:
+        importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _open(run: Path) -> "treadle.Run":
+    _load("treadle.run")
+    return treadle.Run(run)
+
+
 def _say(text: object) -> None:
     if os.environ.get("RANK", "0") == "0":
         print(text)
@@ -58,7 +75,9 @@ def train(
             outcome = run_sweep(path, overrides or [], began)
             _say(outcome)
             raise typer.Exit(outcome.status)
-        finished = train_composed(compose(path, overrides or []), path, began).finished
+        settings = compose(path, overrides or [])
+        _load("treadle.runner.session")
+        finished = train_composed(settings, path, began).finished
     except KeyboardInterrupt:
         finished = False
     raise typer.Exit(0 if finished else PAUSED)
@@ -67,7 +86,7 @@ def train(
 @app.command("eval")
 def evaluate(run: RunPath, overrides: Overrides = None, weights: Weights = "final") -> None:
     """Print a run's validation metrics, on its own data or on others."""
-    for name, value in treadle.Run(run).evaluate(overrides or [], weights).items():
+    for name, value in _open(run).evaluate(overrides or [], weights).items():
         _say(f"{name} {value:.6g}")
 
 
@@ -79,7 +98,7 @@ def predict(
     output: Output = None,
 ) -> None:
     """Apply a run's model to new data."""
-    treadle.Run(run).predict(source, output, overrides or [])
+    _open(run).predict(source, output, overrides or [])
 
 
 @app.command()
@@ -91,7 +110,7 @@ def export(
     format: Annotated[str, typer.Option(help="safetensors, or one of the recipe's, such as funasr.")] = "safetensors",
 ) -> None:
     """Write a run's weights as safetensors that plain PyTorch loads, or in another tool's format."""
-    opened = treadle.Run(run)
+    opened = _open(run)
     if format == "safetensors":
         opened.export(output := output or opened.path / f"{weights}.safetensors", weights, module)
     elif module:

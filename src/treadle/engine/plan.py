@@ -19,7 +19,7 @@ from treadle.engine.probe import Work
 from treadle.engine.recutting import Recutter
 from treadle.engine.rehearsal import Rehearsal
 from treadle.errors import InputError
-from treadle.processes import LARGE_BLOCK, is_daemon, usable_cores
+from treadle.processes import is_daemon, usable_cores
 from treadle.task import Task
 from treadle.trees import tensors_in
 from treadle.world import World, local
@@ -92,10 +92,10 @@ def keeps_data_on_device(task: Task, examples: Examples, hardware: Hardware, wor
     return fits and hardware.device.type != "cpu" and not needs_host
 
 
-def keeps_large_blocks(task: Task, hardware: Hardware, world: World) -> bool:
-    """A large weight gets a new gradient in each pass. Reusing such blocks takes more memory, so it must be ample."""
-    large = any(local(p).nbytes >= LARGE_BLOCK for p in task.parameters())
-    return hardware.device.type == "cpu" and world.size == 1 and large and state_bytes(task) < hardware.memory / 8
+def keeps_large_blocks(task: Task, activation_bytes: float, hardware: Hardware, world: World) -> bool:
+    """A pass makes its activations and gradients anew. Reusing their blocks takes more memory, so it must be ample."""
+    ample = state_bytes(task) + activation_bytes < hardware.memory / 4
+    return hardware.device.type == "cpu" and world.size == 1 and ample
 
 
 def is_coupled(task: Task) -> bool:

@@ -91,7 +91,7 @@ class Setup:
         ids = short_examples(inputs.job.train, inputs.lengths)
         device, precision = context.hardware.device, reference_precision(settings)
         self.probe = probe = Probe(self.task, inputs.train, ids, size, device, self.strategy, precision)
-        work = probe.measure()
+        self.work = work = probe.measure()
         self.ragged = probe.is_ragged or (inputs.lengths is not None and bool(np.ptp(inputs.lengths)))
         steps = self.total - self.progress.first_step
         rehearsal, hardware = Rehearsal(probe, world), context.hardware

@@ -71,7 +71,8 @@ class Stage:
         self._paths.close()
         self._paths.enter_context(fastpaths.channels_last(self.task, plan.channels_last))
         self._paths.enter_context(quick_dropout(self.task, on_cpu and not plan.compile))
-        if keeps_large_blocks(self.task, self.context.hardware, self.context.world):
+        activations = plan.micro_batch * self._setup.work.activation_bytes
+        if keeps_large_blocks(self.task, activations, self.context.hardware, self.context.world):
             self._paths.enter_context(large_blocks_kept())
 
     def _make_stepper(self) -> Stepper:
