@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from models import CASES
 from torch.utils.data import default_collate
 
 from harness import Figures, interleaved, main, measure, peak_megabytes, phase_seconds, table
+from models import CASES
 from peers import BF16, DEVICE, TRAINERS, preload
 
 STEPS = int(os.environ.get("STEPS", 60))

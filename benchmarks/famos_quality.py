@@ -7,7 +7,6 @@ It trains into RUN first, unless that run is finished. The scored objects have a
 
 import argparse
 import itertools
-import json
 import os
 import subprocess
 import sys
@@ -26,7 +25,7 @@ from treadle.recipes.famos.families import FAMILIES
 from treadle.recipes.famos.geometry import PRISMATIC, REVOLUTE, Joint
 from treadle.recipes.famos.task import Famos
 
-from harness import table
+from harness import phase_seconds, table
 
 TEST_SEED, TUNING_SEED = 1000, 1
 EACH = 40
@@ -85,8 +84,7 @@ def train(folder: Path) -> None:
     if not (folder / "model.safetensors").exists():
         subprocess.run([sys.executable, "-m", "treadle", "train", "famos", f"run_dir={folder}"], check=True)
         print(f"Training took {(os.times().children_user + os.times().children_system) / 60:.1f} CPU-minutes.")
-    rows = [json.loads(line)["seconds"] for line in (folder / "timeline.jsonl").read_text().splitlines()]
-    data, compute = (sum(row[key] for row in rows) for key in ("data", "compute"))
+    data, compute = map(phase_seconds(folder).get, ("data", "compute"))
     print(f"Steps waited for data {data / (data + compute):.1%} of their time; goal < 15%.")
 
 

@@ -1,10 +1,9 @@
 """The famos recipe's data: the share of a step that waits for it, and its renderer against trimesh's own."""
 
-import json
 import time
 from pathlib import Path
 
-from harness import Figures, interleaved, main, measure, table
+from harness import Figures, interleaved, main, measure, phase_seconds, table
 
 OBJECTS = 320
 
@@ -13,8 +12,7 @@ def waiting() -> Figures:
     import treadle
 
     treadle.train("famos", ["steps=40", "log_every=10", "data.val_objects=1", "run_dir=run", "quiet=true"])
-    rows = [json.loads(line)["seconds"] for line in Path("run/timeline.jsonl").read_text().splitlines()]
-    data, compute = (sum(row[key] for row in rows) for key in ("data", "compute"))
+    data, compute = map(phase_seconds(Path("run")).get, ("data", "compute"))
     return {"ms a step": (data + compute) / 40 * 1000, "% waiting for data": 100 * data / (data + compute)}
 
 

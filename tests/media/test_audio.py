@@ -75,6 +75,23 @@ def test_bad_audio_is_named():
             cached_audio([Source([Path(name)], "list, line 7")])
 
 
+@pytest.mark.parametrize("name", ["a.wav", "a.aiff", "a.flac", "a.ogg", "a.mp3"])
+def test_a_file_that_is_cut_off_is_refused(name):
+    soundfile.write(name, np.random.default_rng(0).normal(0, 0.1, 160_000), 16000)
+    path = Path(name)
+    assert len(read_audio(path)) == 160_000
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 5])
+    with pytest.raises(InputError, match=name):
+        read_audio(path)
+
+
+def test_a_link_back_up_finds_no_file_twice():
+    Path("set/inner").mkdir(parents=True)
+    Path("set/inner/a.wav").touch()
+    Path("set/inner/up").symlink_to("..")
+    assert find_audio(Path("set")) == [Path("set/inner/a.wav")]
+
+
 def kaldis(samples, dither):
     options = kaldi.FbankOptions()
     options.frame_opts.dither, options.frame_opts.window_type, options.mel_opts.num_bins = dither, "hamming", 80

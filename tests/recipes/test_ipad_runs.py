@@ -104,12 +104,18 @@ def test_predict_needs_only_the_final_weights_and_scores_as_validation_does(trai
     assert all(np.asarray(Image.open(f"stall/{name}.png")).std() > 10 for name in ("scores", "worst"))
 
 
-def test_predict_sets_the_threshold_again_for_other_settings(trained, home, capsys):
-    write_video(Path("fast.mp4"), Line(3, (48, 64)).take(5, 40).frames, rate=50)
-    rows = table(trained.predict("fast.mp4", "out", ["model.period_window=0", "model.false_alarms=0.5"]) / "scores.csv")
+def test_predict_sets_the_threshold_again_for_other_settings(trained, home):
+    write_video(Path("new.mp4"), Line(3, (48, 64)).take(5, 40).frames)
+    rows = table(trained.predict("new.mp4", "out", ["model.period_window=0", "model.false_alarms=0.5"]) / "scores.csv")
     assert {row["timing"] for row in rows} == {""}
     assert all(int(row["flagged"]) for row in rows if float(row["score"]) > 0.1)
-    assert "50 frames a second, not 25" in capsys.readouterr().err
+
+
+def test_another_frame_rate_is_refused_unless_it_is_only_stated(trained, home):
+    write_video(Path("fast.mp4"), Line(3, (48, 64)).take(5, 40).frames, rate=50)
+    with pytest.raises(treadle.InputError, match=r"fast.mp4 has 50 frames a second, not 25"):
+        trained.predict("fast.mp4", "out")
+    assert len(table(trained.predict("fast.mp4", "out", ["data.any_rate=true"]) / "scores.csv")) == 40
 
 
 def test_predict_refuses_bad_input_and_writes_no_file(trained, home):

@@ -1,1 +1,1 @@
-"""Readers for the files that recipes train on. They return NumPy arrays and do not import torch."""
+"""Readers for the files that recipes train on, and the cache that holds what they decode."""

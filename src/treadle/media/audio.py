@@ -1,6 +1,5 @@
 """Audio files as mono samples at one rate. Needs soundfile and soxr."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ import soxr
 
 from treadle.errors import InputError
 from treadle.media.cache import Arrays, Source, cached
-from treadle.media.folders import is_hidden
+from treadle.media.folders import files_below
 
 RATE = 16000
 SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".sph")
@@ -22,36 +21,37 @@ _BLOCK = 1 << 19
 
 def find_audio(folder: Path) -> list[Path]:
     """The audio files in a folder and below it, sorted. Hidden files and folders are not data."""
-    found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not is_hidden(name)]
-        found += [Path(parent, name) for name in names if name.lower().endswith(SUFFIXES) and not is_hidden(name)]
+    found = [path for path in files_below(folder) if path.suffix.lower() in SUFFIXES]
     if not found:
         raise InputError(f"There is no audio in {folder}. Check the path; these are read: {', '.join(SUFFIXES)}.")
-    return sorted(found)
+    return found
 
 
-def _refuse_truncated(path: Path, file: soundfile.SoundFile) -> None:
-    """A program that streams a WAV file cannot know its size, and writes nearly the largest number instead."""
-    if sizes := re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE):
+def _refuse_truncated(path: Path, file: soundfile.SoundFile, read: int) -> None:
+    """Call once all of it is read."""
+    cut = all(sign in file.extra_info for sign in ("lacks an end-of-stream bit", "Junk after the last page"))  # Ogg
+    if sizes := re.search(r"^ ?(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE):
         stated, found = map(int, sizes.groups())
-        if 1.01 * found + 64 < stated < 0x7F000000:
-            raise InputError(f"{path} is cut off: it has {found:,} of its {stated:,} bytes of audio. Copy it again.")
+        cut = 1.01 * found + 64 < stated < 0x7F000000  # A program that streams a WAV file states a huge size.
+    elif file.format == "MP3" and 1.01 * read + 4096 < file.frames:
+        with path.open("rb") as start:  # Without such a tag, the length is only an estimate.
+            cut = bool(re.search(b"Xing|Info", start.read(1 << 20)))
+    if cut:
+        raise InputError(f"{path} is cut off after {read / file.samplerate:.1f} s. Copy it again.")
 
 
 def audio_blocks(path: Path, rate: int = RATE, channels: Channels = "mix") -> Iterator[np.ndarray]:
     """The file's samples as float32 of full scale 1, about half a million at a time."""
     try:
         with path.open("rb") as stream, soundfile.SoundFile(stream.fileno(), closefd=False) as file:
-            _refuse_truncated(path, file)
             resampler = soxr.ResampleStream(file.samplerate, rate, 1) if file.samplerate != rate else None
-            size, last = max(1, min(_BLOCK, _BLOCK * file.samplerate // rate)), False
+            size, read, last = max(1, min(_BLOCK, _BLOCK * file.samplerate // rate)), 0, False
             while not last:
                 block = file.read(size, "float32", always_2d=True)
-                mono, last = (
-                    block.mean(1) if channels == "mix" and file.channels > 1 else block[:, 0],
-                    len(block) < size,
-                )
+                mono = block.mean(1) if channels == "mix" and file.channels > 1 else block[:, 0]
+                read += len(block)
+                if last := len(block) < size:
+                    _refuse_truncated(path, file, read)
                 if not np.isfinite(mono).all():
                     raise InputError(f"{path} holds samples that are NaN or infinite. Export it again.")
                 yield resampler.resample_chunk(np.ascontiguousarray(mono), last) if resampler else mono

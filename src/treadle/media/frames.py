@@ -12,7 +12,7 @@ import numpy as np
 from treadle.errors import InputError, suggest
 from treadle.media import images, video
 from treadle.media.cache import Arrays, Source, cached
-from treadle.media.folders import by_number, is_hidden
+from treadle.media.folders import by_number, entries
 
 
 class Footage(NamedTuple):
@@ -67,12 +67,9 @@ def _search(path: Path, above: frozenset[Path], others: list[Path]) -> Iterator[
         return
     if path.resolve() in above:  # A link may point back up.
         return
-    try:
-        entries = [entry for entry in path.iterdir() if not is_hidden(entry.name)]
-    except OSError as error:
-        raise InputError(f"{path} cannot be listed ({error.strerror}). Check its permissions.") from None
-    pictures = set(filter(images.is_image_file, entries))
-    rest = sorted(sorted(set(entries) - pictures), key=by_number)
+    inside = entries(path)
+    pictures = set(filter(images.is_image_file, inside))
+    rest = sorted((entry for entry in inside if entry not in pictures), key=by_number)
     inner = [footage for entry in rest for footage in _search(entry, above | {path.resolve()}, others)]
     if pictures and inner:
         raise InputError(

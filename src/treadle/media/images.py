@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from treadle.errors import InputError, brief
-from treadle.media.folders import is_hidden
+from treadle.media.folders import files_below
 
 MAX_BYTES = 16 * 2**30
 """The most that a set of decoded images may take."""
@@ -46,20 +46,8 @@ def list_folder(folder: Path, notes: list[str]) -> list[Path]:
     """The pictures at any depth of a folder, in a fixed order. Other files, unless hidden, get a note."""
     pictures: list[Path] = []
     others: list[Path] = []
-
-    def visit(directory: Path, above: frozenset[Path]) -> None:
-        for path in sorted(directory.iterdir(), key=lambda path: path.name):
-            if is_hidden(path.name):
-                continue
-            if not path.is_dir():
-                (pictures if is_image_file(path) else others).append(path)
-            elif path.resolve() not in above:  # A link may point back up.
-                visit(path, above | {path.resolve()})
-
-    try:
-        visit(folder, frozenset([folder.resolve()]))
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be listed ({error.strerror}). Check its permissions.") from None
+    for path in files_below(folder):
+        (pictures if is_image_file(path) else others).append(path)
     if not pictures:
         raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}). Check the path.")
     if others:

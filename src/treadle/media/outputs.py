@@ -4,6 +4,8 @@ from pathlib import Path
 
 from treadle.errors import InputError
 
+REMEDY = "Make room there, or name another folder with -o."
+
 
 def refuse_overwriting(output: Path, *inputs: Path) -> None:
     if output.exists() and any(source.exists() and output.samefile(source) for source in inputs):

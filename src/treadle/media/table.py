@@ -9,7 +9,7 @@ from typing import Literal
 import duckdb
 import numpy as np
 
-from treadle.errors import InputError, suggest
+from treadle.errors import InputError, listed, suggest
 from treadle.media import delimited, notation
 from treadle.media.delimited import MAX_COLUMNS, fold
 from treadle.media.notation import Notation
@@ -81,10 +81,8 @@ class Table:
         if len(found) > 1:
             raise InputError(f"{self.path} has {len(found)} columns named {name!r}. Rename all but one.")
         if not found:
-            listed = ", ".join(repr(own[:40]) for own in self.names[:30]) + ", ..." * (len(self.names) > 30)
-            raise InputError(
-                f"{self.path} has no column {name!r}.{suggest(name, self.names)} Its header holds {listed}."
-            )
+            held = listed([repr(own[:40]) for own in self.names], 30)
+            raise InputError(f"{self.path} has no column {name!r}.{suggest(name, self.names)} Its header holds {held}.")
         return found[0]
 
     def kind(self, column: int) -> Kind:

@@ -12,7 +12,7 @@ from treadle.checkpoint.store import Parts
 from treadle.checkpoint.tensors import shard_for, whole
 from treadle.checkpoint.weights import assign, weights_of
 from treadle.config.schema import Settings
-from treadle.errors import InputError
+from treadle.errors import InputError, listed
 from treadle.optim.ema import MovingAverage
 from treadle.optim.optimizer import Optimizer
 from treadle.optim.scaler import LossScale
@@ -34,7 +34,7 @@ def carry_over(task: Task, weights: Mapping[str, Any]) -> None:
     if not fitting:
         raise InputError("This stage's task shares no weight with the stage before. Keep their names and shapes.")
     if fresh := [name for name in own if name not in fitting]:
-        log.info("New in this stage, and so freshly initialised: %s", ", ".join(fresh[:8]) + ", ..." * (len(fresh) > 8))
+        log.info("New in this stage, and so freshly initialised: %s", listed(fresh, 8))
     assign(task, fitting)
 
 

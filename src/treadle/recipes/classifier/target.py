@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import treadle
+from treadle.errors import listed
 from treadle.media.table import BadCellError, Table, Text
 from treadle.recipes.classifier.settings import Data
 from treadle.recipes.classifier.words import Vocabulary, canonical, loose
@@ -35,7 +36,7 @@ class Target:
 
     def describe(self) -> str:
         """For the notes at the start of a run."""
-        shown = ", ".join(self.classes[:10]) + ", ..." * (len(self.classes) > 10)
+        shown = listed(self.classes, 10)
         return f"{len(self.classes):,} classes ({shown})" if self.classes else "regression"
 
     def read(self, table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import treadle
 from treadle.files import replacing
 from treadle.imports import require
-from treadle.media.outputs import output_folder, refuse_overwriting
+from treadle.media.outputs import REMEDY, output_folder, refuse_overwriting
 
 
 def predict(run: "treadle.Run", source: Path, output: Path | None) -> Path:
@@ -32,7 +32,7 @@ def predict(run: "treadle.Run", source: Path, output: Path | None) -> Path:
     for name in files:
         refuse_overwriting(folder / name, *clouds.files)
     for name, write in files.items():
-        with replacing(folder / name, "Make room there, or name another folder with -o.") as file:
+        with replacing(folder / name, REMEDY) as file:
             write(prediction, file)
     read = f"{len(clouds.states)} state(s) from {', '.join(file.name for file in clouds.files)}"
     print(f"{read}: {len(prediction.parts)} movable part(s). Wrote {folder}.", file=sys.stderr)

@@ -12,6 +12,7 @@ import trimesh
 import treadle
 from treadle.errors import brief
 from treadle.media import cache
+from treadle.media.folders import files_below
 from treadle.media.text import read_text
 from treadle.recipes.famos.described import Described, assemble, check_triangles, movable
 from treadle.recipes.famos.geometry import Articulated
@@ -149,9 +150,9 @@ class UrdfSet(ObjectSet):
     def __init__(self, source: Source) -> None:
         super().__init__()
         self._up, self._yaw, path = source.up or "z", source.yaw or 0, source.path
-        root, found = (path, path.rglob("*.[uU][rR][dD][fF]")) if path.is_dir() else (path.parent, [path])
-        names = {file.relative_to(root).as_posix() for file in found}
-        self.names = choose({name for name in names if "/." not in f"/{name}"}, source.split, path)
+        root, found = (path, files_below(path)) if path.is_dir() else (path.parent, [path])
+        names = {file.relative_to(root).as_posix() for file in found if file.suffix.lower() == ".urdf"}
+        self.names = choose(names, source.split, path)
         urdfs = {root / name: Urdf(root / name) for name in self.names}
         self.joints = [urdf.joints for urdf in urdfs.values()]
         files = [

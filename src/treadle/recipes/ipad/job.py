@@ -29,7 +29,7 @@ def training_job(settings: IpadSettings, continued: bool) -> treadle.Job:
     clips.fingerprint = fingerprint
     scene = Scene.of(clips, cycles.period if cycles else None)
     exam = Exam(model, scene, held_out, footage.trials(data, scene.shape, notes))
-    notes += _check_apart(scene, train, exam)
+    _check_footage(train, exam, data.any_rate)
     counts = (sum(map(len, part)) for part in (train, held_out, [trial.video for trial in exam.trials]))
     notes.append(f"{'Grey' if scene.shape[0] == 1 else 'Colour'} frames of {data.size[1]}x{data.size[0]}.")
     notes.append("{:,} frames to train on, {:,} held out for the threshold, and {:,} to test.".format(*counts))
@@ -61,7 +61,8 @@ def evaluation_job(settings: IpadSettings, assets: dict[str, Any], metrics: Mapp
     else:
         train, held_out, _ = footage.normal_footage(data, videos, model.frames, [])
     exam = Exam(model, scene, held_out, footage.trials(data, scene.shape, notes), calibration)
-    for note in notes + _check_apart(scene, train, exam):
+    _check_footage(train, exam, data.any_rate)
+    for note in notes:
         log.warning("%s", note)
     if not exam.videos:
         raise treadle.InputError("There is nothing to evaluate. Give data.test and data.labels.")
@@ -74,11 +75,12 @@ def _scoring(settings: IpadSettings) -> dict[str, Any]:
     return settings.model.model_dump(mode="json") | {"val": data.val and data.val.name, "share": data.val_fraction}
 
 
-def _check_apart(scene: Scene, train: list[Video], exam: Exam) -> list[str]:
-    """Refuse frames that serve twice, and return a note on the first video of another frame rate."""
+def _check_footage(train: list[Video], exam: Exam, any_rate: bool) -> None:
+    """Refuse frames that serve twice, and videos of another frame rate."""
     roles: dict[object, str] = {}
     for role, videos in ("training", train), ("held-out", exam.held_out), ("test", [t.video for t in exam.trials]):
         for video in videos:
             if video.path and (first := roles.setdefault((video.path.resolve(), video.span.start), role)) != role:
                 raise treadle.InputError(f"{video.path} is both {first} and {role} footage. Keep the two apart.")
-    return [note for video in [*train, *exam.videos] for note in scene.rate_warning(video.path, video.rate)][:1]
+            if not any_rate:
+                exam.scene.check_rate(video.path, video.rate)

@@ -17,7 +17,7 @@ import treadle
 from treadle.files import replacing
 from treadle.imports import require
 from treadle.media import frames
-from treadle.media.outputs import output_folder
+from treadle.media.outputs import REMEDY, output_folder
 from treadle.recipes.ipad import pictures
 from treadle.recipes.ipad.clips import require_frames
 from treadle.recipes.ipad.findings import Curve, Interval, Scored, Worst, intervals
@@ -27,7 +27,6 @@ from treadle.recipes.ipad.task import Detector
 
 COLUMNS = ("frame", "seconds", "score", "flagged", "appearance", "timing", "phase")
 PIXELS_PER_PASS = 2**19
-REMEDY = "Make room there, or name another folder with -o."
 
 
 def predict(run: treadle.Run, source: Path, output: Path | None) -> Path:
@@ -35,8 +34,8 @@ def predict(run: treadle.Run, source: Path, output: Path | None) -> Path:
     require("ipad", "av", "matplotlib")
     settings, footage = run.settings, _one_video(source)
     scene = Scene.from_assets(run.assets["scene"], settings.data.size)
-    for note in scene.rate_warning(source, frames.frame_rate(footage)):
-        print(note, file=sys.stderr)
+    if not settings.data.any_rate:
+        scene.check_rate(source, frames.frame_rate(footage))
     if output and source.resolve() in (output.resolve(), *output.resolve().parents):
         raise treadle.InputError(f"{output} is within the input. Name another folder with -o.")
     calibration = _calibration(run)
@@ -105,7 +104,8 @@ def _one_video(source: Path) -> frames.Footage:
 def _calibration(run: treadle.Run) -> Calibration:
     """The stored one, unless these weights were never validated or overrides have changed what it depends on."""
     now, trained = run.settings, treadle.Run(run.path).settings
-    if run.metrics and (now.model, now.data) == (trained.model, trained.data):
+    same_data = now.data.model_dump(exclude={"any_rate"}) == trained.data.model_dump(exclude={"any_rate"})
+    if run.metrics and now.model == trained.model and same_data:
         return Calibration.from_metrics(run.metrics)
     print("Setting the threshold for these weights and settings on the held-out footage.", file=sys.stderr)
     return Calibration.from_metrics(run.evaluate())

@@ -54,11 +54,13 @@ class Scene:
         colours, height, width = self.mean_frame.shape
         return colours, height, width
 
-    def rate_warning(self, path: object, rate: float | None) -> list[str]:
-        """A line if footage runs at another frame rate, at which every cycle would seem too fast or too slow."""
+    def check_rate(self, path: object, rate: float | None) -> None:
+        """Refuse footage of another frame rate, at which every cycle would seem too fast or too slow."""
         if rate and self.rate and abs(rate / self.rate - 1) > 0.05:
-            return [f"{path} has {rate:.4g} frames a second, not {self.rate:.4g} as in training. Convert it."]
-        return []
+            raise InputError(
+                f"{path} has {rate:.4g} frames a second, not {self.rate:.4g} as in training. Convert it, as with "
+                f"ffmpeg's -r {self.rate:.4g}, or set data.any_rate=true if only the file's stated rate is off."
+            )
 
     def assets(self) -> dict[str, Any]:
         pixels = base64.b64encode(self.mean_frame.tobytes()).decode()

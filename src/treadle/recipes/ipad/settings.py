@@ -98,6 +98,8 @@ class Data(treadle.Section):
     """Use colour. By default, if the first training frame has any."""
     period: Literal["auto", "video", "none"] | Annotated[float, Field(ge=4)] = "auto"
     """The cycle's rough length in frames; `video` if each video is one cycle; `none` if nothing repeats."""
+    any_rate: bool = False
+    """Take videos whose stated frame rate is not that of the first training video."""
     line: NonNegativeInt = 0
     """Seeds the generated line: its machine, its footage and its faults."""
 

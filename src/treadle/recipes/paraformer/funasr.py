@@ -11,6 +11,7 @@ import yaml
 
 import treadle
 from treadle.files import writing
+from treadle.media.outputs import REMEDY
 from treadle.media.text import read_text
 from treadle.names import flatten
 from treadle.recipes.paraformer.bundle import Bundle
@@ -166,7 +167,7 @@ def export(run: treadle.Run, output: Path, which: str) -> None:
     held = {path.name for path in output.glob("*")}
     if output.is_file() or (held and not (held == names and read_text(config).startswith(_MARK))):
         raise treadle.InputError(f"{output} exists, and is no earlier export. Name a new folder with -o.")
-    with writing(output, "Make room there, or name another folder with -o."):
+    with writing(output, REMEDY):
         output.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export", dir=output.absolute().parent) as draft:
             write_folder(Bundle.of(run.assets), run.weights(which), Path(draft))

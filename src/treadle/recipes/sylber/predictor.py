@@ -12,6 +12,7 @@ import torch
 import treadle
 from treadle.files import replacing, writing
 from treadle.media.audio import audio_blocks
+from treadle.media.outputs import REMEDY
 from treadle.recipes.sylber.clustering import kmeans, nearest
 from treadle.recipes.sylber.encoders import make_encoder
 from treadle.recipes.sylber.formats import draw, textgrid
@@ -22,7 +23,6 @@ from treadle.recipes.sylber.thresholds import Thresholds
 PICTURES, _PICTURE_SECONDS = 20, 8
 _MOST_CLUSTERED = 500_000
 _BLOCK = 8192
-_REMEDY = "Make room there, or name another folder with -o."
 
 
 class _Found(NamedTuple):
@@ -42,7 +42,7 @@ def _result(stem: Path, extension: str) -> Path:
 
 
 def _written(stem: Path, extension: str) -> AbstractContextManager[BinaryIO]:
-    return replacing(_result(stem, extension), _REMEDY)
+    return replacing(_result(stem, extension), REMEDY)
 
 
 class Predictor:
@@ -65,7 +65,7 @@ class Predictor:
         if self._settings.tokens:
             found = list(found)
             self._codebook = self._fit_codebook(found, self._settings.tokens)
-            with replacing(folder / "codebook.npy", _REMEDY) as file:
+            with replacing(folder / "codebook.npy", REMEDY) as file:
                 np.save(file, self._codebook.cpu().numpy())
         return sum(self._describe(each, number < PICTURES) for number, each in enumerate(found))
 
@@ -73,7 +73,7 @@ class Predictor:
         """Reads the file twice, first for its level, and sends the embeddings to the disk as they come."""
         level, spans = Level.of(audio_blocks(audio)), [np.empty((0, 2), np.int64)]
         windows = feature_windows(self._encoder, map(level.normalise, audio_blocks(audio)))
-        with writing(stem.parent, _REMEDY):
+        with writing(stem.parent, REMEDY):
             stem.parent.mkdir(parents=True, exist_ok=True)
         with _written(stem, "npy") as file:
             header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": (0, self._width)}
