@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", r"\N")
 """Cells that mean "no value" in any column."""
 
-PLAIN_NUMBER = r"-?\d+(\.\d+)?"
+_EXPONENT = r"([eE][+-]?\d\d?)?"
+PLAIN_NUMBER = r"-?\d+(\.\d+)?" + _EXPONENT
 
 # These can be real categories, so they mean "no value" only among numbers and dates.
 _PLACEHOLDER = r"(?i)n\.?/?a\.?|-?nan|nat|null|none|nil|missing|\?|\.|\p{Pd}+|#[a-z/0]+[!?]?"
@@ -56,7 +57,7 @@ def number(text: str, decimal: str) -> str:
 
 def plain_readings(text: str) -> str:
     """What `number` gives for each decimal mark, for cells known to match `PLAIN_NUMBER`."""
-    fits = rf"regexp_full_match({text}, '-?(\d+|[1-9]\d{{0,2}}\.\d{{3}})')"
+    fits = rf"regexp_full_match({text}, '-?(\d+|[1-9]\d{{0,2}}\.\d{{3}}){_EXPONENT}')"
     return f"{text}::DOUBLE AS point, CASE WHEN {fits} THEN replace({text}, '.', '')::DOUBLE END AS comma"
 
 

@@ -170,7 +170,7 @@ class Table:
         return name.removesuffix("EGER").endswith(_NUMERIC_TYPES) and not self._types[column].endswith("]")
 
     def _is_plain(self, column: int) -> bool:
-        """Whether every cell is a number like -12.5, or empty. Such a column skips the costly expressions."""
+        """Whether every cell is a number like -12.5 or 1e-05, or empty. Such a column skips the costly expressions."""
         if column not in self._plain:
             plain = f"regexp_full_match(c{column}, '{notation.PLAIN_NUMBER}')"
             query = f"SELECT bool_and({plain} AND NOT list_contains({self._missing}, c{column})) FROM cells"

@@ -56,8 +56,7 @@ def pieces(blocks: Iterable[np.ndarray], longest: int) -> Iterator[np.ndarray]:
 class Transcriber:
     def __init__(self, run: treadle.Run) -> None:
         self._bundle, self._device = Bundle.of(run.assets), run.device
-        with torch.device("meta"):
-            self._task = self._bundle.task()
+        self._task = self._bundle.task()  # Not on the meta device, which imports the compiler.
         self._task.load_state_dict(run.weights(), assign=True)
         self._task.to(self._device).eval()
         # A model does badly on much more audio at once than it has ever had.

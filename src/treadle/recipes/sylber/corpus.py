@@ -14,9 +14,10 @@ from treadle.errors import listed
 from treadle.media.audio import SUFFIXES, cached_audio, find_audio
 from treadle.media.cache import Source, cached
 from treadle.media.text import read_lines
-from treadle.recipes.sylber import envelope
 from treadle.recipes.sylber.frames import FRAME_RATE, HOP, LONGEST, Level
 
+_ENVELOPE_VERSION = 3
+"""Part of the cache's key. Raise it with any change of the results of `envelope_segments`."""
 _SLACK = 2
 """The frames by which given segments may pass the end, since tools round a file's length differently."""
 
@@ -41,7 +42,10 @@ class Corpus:
         return np.empty((0, 2), np.int64) if self.segments is None else self.segments[index]
 
     def find_segments(self, index: int) -> np.ndarray:
-        return envelope.envelope_segments(partial(self.read, index), int(self.frames[index]))
+        # Imported late, since SciPy's signal processing takes a second to load and most commands need none.
+        from treadle.recipes.sylber.envelope import envelope_segments
+
+        return envelope_segments(partial(self.read, index), int(self.frames[index]))
 
 
 def tagged_files(folder: Path) -> dict[str, Path]:
@@ -125,6 +129,6 @@ def read_corpus(path: Path, audio: Path | None = None, segments: Path | bool = F
         corpus.segments = _given_segments(corpus, segments.expanduser())
         corpus.fingerprint += corpus.segments.fingerprint
     elif segments:
-        kind = f"sylber envelope {envelope.VERSION}"
+        kind = f"sylber envelope {_ENVELOPE_VERSION}"
         corpus.segments = cached(kind, sources, lambda source: [corpus.find_segments(indices[source])])
     return corpus

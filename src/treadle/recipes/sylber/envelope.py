@@ -1,4 +1,7 @@
-"""First segments from the signal alone: each peak of loudness is a vowel, and the dip before it a boundary."""
+"""First segments from the signal alone: each peak of loudness is a vowel, and the dip before it a boundary.
+
+Results are cached, so any change of them needs a new version in `corpus.py`.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -10,9 +13,6 @@ from scipy.signal import find_peaks
 
 from treadle.media.fbank import fbank
 from treadle.recipes.sylber.frames import HOP, LONGEST, MARGIN
-
-VERSION = 3
-"""Part of the cache's key. Raise it with any change of the results."""
 
 # Times are in steps of 10 ms, and levels in decibels from the recording's 95th percentile.
 _BANDS = (

@@ -7,6 +7,7 @@ from typing import BinaryIO
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from treadle.media.fbank import fbank
 from treadle.recipes.sylber.frames import RATE
@@ -36,16 +37,16 @@ def draw(file: BinaryIO, samples: np.ndarray, spans: Spans, labels: Sequence[int
     """A PNG of the boundaries over the mel spectrogram of `samples`, which are the recording's first."""
     mels = fbank(torch.from_numpy(np.pad(samples, (120, 400)))).numpy().T  # Centres each window on its 10 ms.
     seconds = max(len(samples) / RATE, 0.01)
-    figure = Figure((max(7, 2 * seconds), 2.6), dpi=90, layout="constrained")
-    axes = figure.subplots()
+    figure = Figure((max(7, 2 * seconds), 2.6), dpi=90)
+    axes = figure.add_axes((0.04, 0.18, 0.94, 0.72))
     shades = {"cmap": "gray_r", "vmin": mels.max() - _DYNAMIC_RANGE, "vmax": max(mels.max(), 10)}
     axes.imshow(mels, origin="lower", aspect="auto", extent=(0, mels.shape[1] / 100, 0, 1), **shades)
     for number, ((start, end), label) in enumerate(zip(spans, labels, strict=True)):
         if start >= seconds:
             break
-        axes.vlines([start, end], 0, 1.12, color="#d55e00", linewidth=1)
-        axes.fill_between([start, end], 1, 1.12, color=("#f6d3b5", "#fbe9da")[number % 2])
+        axes.add_artist(Rectangle((start, 1), end - start, 0.12, color=("#f6d3b5", "#fbe9da")[number % 2]))
         axes.text((start + end) / 2, 1.055, str(label), ha="center", va="center", fontsize=7, clip_on=True)
+    axes.vlines([time for span in spans for time in span if time < seconds], 0, 1.12, color="#d55e00", linewidth=1)
     axes.set(xlim=(0, seconds), ylim=(0, 1.12), yticks=[], xlabel="seconds", ylabel="mel, to 8 kHz")
     axes.set_title(title, parse_math=False, fontsize=10)
     with warnings.catch_warnings():

@@ -28,7 +28,8 @@ class Level(NamedTuple):
         count, total, squares = 0, 0.0, 0.0
         for block in blocks:
             exact = block.astype(np.float64)
-            count, total, squares = count + len(exact), total + float(exact.sum()), squares + float(exact @ exact)
+            count, total = count + len(exact), total + float(exact.sum())
+            squares += float(np.einsum("i,i", exact, exact))  # BLAS would leave its threads spinning beside torch's.
         mean = total / max(count, 1)
         return cls(mean, max(squares / max(count, 1) - mean**2, 1e-14) ** 0.5, count)
 

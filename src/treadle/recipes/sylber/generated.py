@@ -1,7 +1,7 @@
 """Babble with known syllables, for a first run and for tests: consonants and vowels from a formant synthesiser."""
 
 import numpy as np
-from scipy import signal
+import scipy  # Its submodules load on first use.
 
 from treadle.recipes.sylber.corpus import Corpus
 from treadle.recipes.sylber.frames import HOP, RATE, Level
@@ -22,8 +22,8 @@ _STOPS = ("t", "k")
 def _resonate(source: np.ndarray, frequencies: list[float], bandwidth: float) -> np.ndarray:
     radius = np.exp(-np.pi * bandwidth / RATE)
     for frequency in frequencies:
-        source = signal.lfilter([1], [1, -2 * radius * np.cos(2 * np.pi * frequency / RATE), radius**2], source)
-    return source / source.std() * signal.windows.tukey(len(source), min(1, 400 / len(source)))
+        source = scipy.signal.lfilter([1], [1, -2 * radius * np.cos(2 * np.pi * frequency / RATE), radius**2], source)
+    return source / source.std() * scipy.signal.windows.tukey(len(source), min(1, 400 / len(source)))
 
 
 def _sound(name: str, pitch: float, tract: float, rng: np.random.Generator) -> np.ndarray:
@@ -34,7 +34,7 @@ def _sound(name: str, pitch: float, tract: float, rng: np.random.Generator) -> n
         return hiss
     cycles = np.cumsum(pitch * np.linspace(rng.uniform(0.9, 1.1), rng.uniform(0.9, 1.1), size) / RATE)
     voice = _resonate(cycles % 1 - 0.5, [formant * tract for formant in (_VOWELS | _HUMS)[name]], 110)
-    return voice * (rng.uniform(0.6, 1.4) * signal.windows.tukey(size, 0.5) if name in _VOWELS else 0.25)
+    return voice * (rng.uniform(0.6, 1.4) * scipy.signal.windows.tukey(size, 0.5) if name in _VOWELS else 0.25)
 
 
 def utterance(seed: int) -> tuple[np.ndarray, list[Syllable]]:
@@ -49,9 +49,8 @@ def utterance(seed: int) -> tuple[np.ndarray, list[Syllable]]:
         start, position = position + pause, sum(map(len, parts))
         syllables.append((start / RATE, position / RATE, "".join(names)))
     samples = np.concatenate([*parts, np.zeros(RATE // 5)])
-    return (0.1 * (samples + rng.uniform(0.001, 0.005) * rng.standard_normal(len(samples)))).astype(
-        np.float32
-    ), syllables
+    hiss = rng.uniform(0.001, 0.005) * rng.standard_normal(len(samples))
+    return (0.1 * (samples + hiss)).astype(np.float32), syllables
 
 
 class _Samples(list[np.ndarray]):

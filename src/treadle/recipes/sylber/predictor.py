@@ -121,12 +121,7 @@ class Predictor:
             file.write(textgrid(spans, labels, duration).encode())
         if with_picture:
             samples = next(audio_blocks(found.audio))[: _PICTURE_SECONDS * RATE]
+            title = name + f", the first {_PICTURE_SECONDS} s" * (duration > _PICTURE_SECONDS)
             with _written(found.stem, "png") as file:
-                draw(
-                    file,
-                    samples,
-                    spans,
-                    labels,
-                    name + f", the first {_PICTURE_SECONDS} s" * (duration > _PICTURE_SECONDS),
-                )
+                draw(file, samples, spans, labels, title)
         return len(spans)

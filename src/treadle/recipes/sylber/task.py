@@ -68,9 +68,10 @@ class Sylber(treadle.Task):
             found = self._segment(features, batch.frames, self.thresholds.merge)
             self.thresholds.follow_rate(float(_rate(found, batch)), float(_rate(batch.spans, batch)), gain)
 
-    @torch.compiler.disable
     def _segment(self, features: Tensor, frames: Tensor, merge: float | None) -> Tensor:
         """(batch, segments, 2), padded with empty segments. Without `merge`, this step's is drawn."""
+        if torch.compiler.is_compiling():  # As a decorator, this would import the compiler in every run.
+            return torch.compiler.disable(self._segment)(features, frames, merge)
         if merge is None:  # By the step, so that all of its passes and ranks draw the same.
             share = random.Random(f"{self.settings.seed} {self.current_step}").random()
             merge = 1 - (1 - self.thresholds.merge) * (1 - share * self.settings.model.merge_spread)
