@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -20,6 +21,11 @@ from treadle.checkpoint.reading import locate, steps_in
 from treadle.checkpoint.tensors import whole
 
 TESTS = Path(__file__).parent
+
+
+def blocks(page, language):
+    """The code blocks of a page of the docs."""
+    return re.findall(rf"```{language}\n(.*?)```", (TESTS.parent / page).read_text(), re.DOTALL)
 
 
 def points(size=40, dtype=torch.float32):

@@ -9,14 +9,10 @@ import pytest
 import treadle
 from treadle.config.validate import merge, stages_of, validate
 
-from kit import TESTS
+from kit import TESTS, blocks
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +35,7 @@ def test_the_yaml_job_trains_and_evaluates(page, monkeypatch):
     assert treadle.Run(result.run_dir).evaluate()["val/loss"] == result.metrics["val/loss"]
 
 
-@pytest.mark.parametrize("page", ["settings", "selection", "command-line"])
+@pytest.mark.parametrize("page", ["settings", "selection", "command-line", "fine-tuning", "trackers"])
 def test_yaml_snippets_are_valid_settings(page):
     from omegaconf import OmegaConf
 

@@ -24,7 +24,8 @@ def main(folder, manifest, output, fresh=None):
         for weight in model.parameters():
             weight.data = torch.randn_like(weight) * weight[0].numel() ** -0.5
         torch.save({"state_dict": model.state_dict(), "epoch": 1}, Path(folder, "model.pt"))
-    tensors, texts = {}, {}
+    tensors, texts, fired = {}, {}, []
+    model.predictor.register_forward_hook(lambda _, inputs, outputs: fired.append(outputs[0]))
     for row in map(json.loads, Path(manifest).read_text().splitlines()):
         key, path = row["key"], Path(manifest).parent / row["source"]
         texts[key] = auto.generate(str(path))[0]["text"]
@@ -37,12 +38,13 @@ def main(folder, manifest, output, fresh=None):
             encoded, frames = model.encode(features.clone(), frames)
             vectors, tokens, *_ = model.calc_predictor(encoded, frames)
             if tokens.item():
-                tensors[f"{key}/logits"] = model.cal_decoder_with_predictor(encoded, frames, vectors, tokens.long())[0][
-                    0
-                ]
+                logits, _ = model.cal_decoder_with_predictor(encoded, frames, vectors, tokens.long())
+                tensors[f"{key}/logits"] = logits[0]
             if row["target"]:
                 model.sampling_ratio = 0
-                tensors[f"{key}/loss"] = model(features, frames, ids, torch.tensor([ids.shape[1]]))[0].reshape(())
+                loss = model(features, frames, ids, torch.tensor([ids.shape[1]]))[0].reshape(())
+                if fired[-1][0, -1].any():  # If the weights' sum rounds down, FunASR loses the last token's vector.
+                    tensors[f"{key}/loss"] = loss
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, output, {"texts": json.dumps(texts)})
 
 
