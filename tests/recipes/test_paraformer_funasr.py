@@ -53,7 +53,7 @@ def assert_agrees(bundle, weights, manifest, expected):
             torch.testing.assert_close(own[:length].log_softmax(1), theirs.get("logits", own[:0]), rtol=1e-3, atol=2e-3)
             if row["target"]:  # FunASR makes <unk> of an empty transcript.
                 assert example[1].tolist() == theirs["ids"].tolist()
-            if "loss" in theirs:
+            if row["target"] and "loss" in theirs:
                 loss = sum(value for name, value in task(collate([example])).items() if name.startswith("loss"))
                 torch.testing.assert_close(loss, theirs["loss"], rtol=1e-3, atol=1e-4)
         assert any(name.endswith("/loss") for name in list(file.keys()))
