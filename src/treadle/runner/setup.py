@@ -10,11 +10,12 @@ import torch
 from treadle.checkpoint.reading import Checkpoint
 from treadle.checkpoint.weights import assign
 from treadle.engine.freezing import frozen, set_training
-from treadle.engine.plan import Planner, choose_strategy
+from treadle.engine.plan import Planner, choose_strategy, keeps_large_blocks
 from treadle.engine.probe import Probe, short_examples
 from treadle.engine.recutting import Recutter
 from treadle.engine.rehearsal import Rehearsal
 from treadle.parallel.blocks import recomputed
+from treadle.processes import large_blocks_kept
 from treadle.runner import identity as identities
 from treadle.runner.context import Context
 from treadle.runner.inputs import Inputs
@@ -91,7 +92,10 @@ class Setup:
         ids = short_examples(inputs.job.train, inputs.lengths)
         device, precision = context.hardware.device, reference_precision(settings)
         self.probe = probe = Probe(self.task, inputs.train, ids, size, device, self.strategy, precision)
-        self.work = work = probe.measure()
+        work = probe.measure()
+        rows = self.share if settings.micro_batch == "auto" else min(self.share, settings.micro_batch)
+        if keeps_large_blocks(self.task, rows * work.activation_bytes, context.hardware, world):
+            self.scope.enter_context(large_blocks_kept())
         self.ragged = probe.is_ragged or (inputs.lengths is not None and bool(np.ptp(inputs.lengths)))
         steps = self.total - self.progress.first_step
         rehearsal, hardware = Rehearsal(probe, world), context.hardware

@@ -16,7 +16,7 @@ from treadle.engine.dropout import quick_dropout
 from treadle.engine.evaluate import Fetch
 from treadle.engine.freezing import set_training
 from treadle.engine.graph import GraphStepper
-from treadle.engine.plan import keeps_large_blocks, state_bytes
+from treadle.engine.plan import state_bytes
 from treadle.engine.step import QUEUED_STEPS, Stepper
 from treadle.engine.tables import Tables
 from treadle.loop.health import Health, Spike
@@ -24,7 +24,6 @@ from treadle.loop.loop import Loop
 from treadle.loop.reporting import Reporter
 from treadle.loop.saving import Saver
 from treadle.loop.stopping import Paused
-from treadle.processes import large_blocks_kept
 from treadle.runner.ending import choose_final
 from treadle.runner.inputs import Layout
 from treadle.runner.opening import open_outputs
@@ -71,9 +70,6 @@ class Stage:
         self._paths.close()
         self._paths.enter_context(fastpaths.channels_last(self.task, plan.channels_last))
         self._paths.enter_context(quick_dropout(self.task, on_cpu and not plan.compile))
-        activations = plan.micro_batch * self._setup.work.activation_bytes
-        if keeps_large_blocks(self.task, activations, self.context.hardware, self.context.world):
-            self._paths.enter_context(large_blocks_kept())
 
     def _make_stepper(self) -> Stepper:
         setup, plan = self._setup, self._setup.planning.plan
