@@ -1,6 +1,7 @@
 """One epoch of AN4 with one model and the same batches, in Treadle and in FunASR's own trainer.
 
-Needs TREADLE_DATA, and a Python that has `funasr` as TREADLE_FUNASR. Only the steps are timed.
+Needs TREADLE_DATA, and a Python that has `funasr` as TREADLE_FUNASR. Only the steps are timed. FunASR's
+trainer augments by SpecAug alone, so Treadle runs both with that and with all of its default augmentation.
 """
 
 import json
@@ -52,9 +53,12 @@ def one(name: str) -> dict[str, float]:
     rows = [rows[index] for ids in treadles_batches(len(rows), BATCH, STEPS) for index in ids]
     audio = sum(row["duration"] for row in rows)
     settings = [f"data.train={folder}/train.jsonl", f"data.val={folder}/test.jsonl", "optimizer.name=adamw"]
-    steps = STEPS if name == "Treadle" else 1
+    if "SpecAug" in name:
+        settings += [f"data.augment.{kind}=0" for kind in ("speed", "tempo", "colour")]
+    ours = name.startswith("Treadle")
+    steps = STEPS if ours else 1
     treadle.train("paraformer", [*settings, f"batch_size={BATCH}", f"steps={steps}", "run_dir=run"])
-    if name == "Treadle":
+    if ours:
         waiting, computing = map(phase_seconds(Path("run")).get, ("data", "compute"))
         seconds, extra = waiting + computing, {"share waiting for data": waiting / (waiting + computing)}
     else:
@@ -70,7 +74,8 @@ def one(name: str) -> dict[str, float]:
 
 def compare() -> None:
     peers = [f"FunASR, {workers} workers, {threads} threads" for workers, threads in ((0, 2), (1, 1), (2, 1), (3, 1))]
-    table("An epoch of AN4", interleaved(["Treadle", *peers], 3, lambda name: measure(__file__, name)), "seconds")
+    names = ["Treadle", "Treadle, SpecAug alone", *peers]
+    table("An epoch of AN4", interleaved(names, 3, lambda name: measure(__file__, name)), "seconds")
 
 
 if __name__ == "__main__":

@@ -120,9 +120,10 @@ class Frontend:
     def __call__(self, frames: np.ndarray, augment: Augment | None = None) -> np.ndarray:
         """Augmentation draws from NumPy's global generator, which the stream seeds."""
         shift = self._shift
-        if augment:
+        if augment and (augment.speed or augment.tempo):
             speed, tempo = 2 * np.random.random() - 1, 2 * np.random.random() - 1
             frames = at_speed(frames, 1 + augment.speed * speed, 1 + augment.tempo * tempo)
+        if augment and augment.colour:
             shift = shift + (np.random.normal(0, augment.colour, 6) @ self._ripples).astype(np.float32)
         features = stack(frames, self.shape).reshape(-1, len(shift))
         features += shift
