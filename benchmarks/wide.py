@@ -3,6 +3,7 @@
 A cell has seconds and peak megabytes. A command's include its start; Python's are of the call, in a process that
 has imported the core and made the earlier calls. Each way starts with an empty cache. `save` is the part of `train`
 for which checkpoints blocked it, and `resume` runs `train` again: it checks the job and loads the last checkpoint.
+The last column is the share of `train` that went on the model's forward and backward passes, updates and validation.
 """
 
 import os
@@ -91,18 +92,21 @@ def one(name: str, scale: str, way: str) -> Figures:
         began = time.perf_counter()
         figures[f"{operation} MB"] = run()
         figures[operation] = time.perf_counter() - began
-        figures.setdefault("save", phase_seconds(Path("run"))["save"])
+        if operation == "train":
+            phases = phase_seconds(Path("run"))
+            figures |= {"save": phases["save"], "share": (phases["compute"] + phases["eval"]) / figures["train"]}
     return figures
 
 
 def compare() -> None:
-    print(f"\n| | {' | '.join(OPERATIONS)} |\n" + "|---" * (1 + len(OPERATIONS)) + "|")
+    print(f"\n| | {' | '.join(OPERATIONS)} | In the model |\n" + "|---" * (2 + len(OPERATIONS)) + "|")
     for name in sys.argv[1:] or [*JOBS, "lm"]:
         for scale, way in ((scale, way) for scale in (1, 10) for way in ("command", "Python")):
             figures = measure(__file__, name, scale, way)
             seconds = (f"{figures[each]:.2f}" if each in figures else "" for each in OPERATIONS)
             memory = (f" ({figures[key]:.0f})" if (key := f"{each} MB") in figures else "" for each in OPERATIONS)
-            print(f"| {name}, {scale}x, {way} | {' | '.join(map(str.__add__, seconds, memory))} |", flush=True)
+            cells = [f"{name}, {scale}x, {way}", *map(str.__add__, seconds, memory), f"{figures['share']:.0%}"]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
