@@ -25,4 +25,4 @@ class Job:
     """JSON data that the weights need to be of use, such as a vocabulary. Each checkpoint holds it, and
     `build` gets it back whenever its weights will come from another run or stage."""
     notes: Sequence[str] = ()
-    """Lines to print when the run starts."""
+    """Lines to print when the run, or `treadle eval`, starts."""

@@ -44,6 +44,8 @@ def test_a_mixed_folder_trains_and_predicts_folders_files_and_arrays():
     assert predicted_rows("pictures/top/02.png") == [["02.png", "top"]]
     np.savez("new.npz", x=PIXELS[:3])
     assert predicted_rows("new.npz") == [["top"], ["bottom"], ["top"]]
+    Path("pictures").rename("moved")
+    assert treadle.Run("run").evaluate(["data.val=moved"])["val/accuracy"] == 1
     Path("t.csv").touch()
     with pytest.raises(treadle.InputError, match="the model is for images"):
         predicted_rows("t.csv")

@@ -76,11 +76,13 @@ def test_regression_reports_and_predicts_in_the_targets_units():
     assert result.metrics["val/rmse"] < 0.15 * PRICE.std()
 
 
-def test_a_class_that_training_lacks_counts_as_wrong():
+def test_eval_needs_no_training_file_and_says_that_unknown_classes_count_as_wrong(caplog):
     val = write("val.csv", y=["other"] * 100 + list(KIND[100:]))
     metrics = train(write(), "epochs=20").metrics
     assert treadle.Run("run").evaluate()["val/accuracy"] == metrics["val/accuracy"]
+    Path("t.csv").unlink()
     assert 0.4 < treadle.Run("run").evaluate([f"data.val={val}"])["val/accuracy"] <= 0.5
+    assert "100 examples have a class that training lacks" in caplog.text
 
 
 def test_a_branch_with_another_seed_keeps_the_encoding_and_the_split():

@@ -1,5 +1,6 @@
 """Validating saved weights, outside any training."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ from treadle.runner.placing import place, reference_precision, torch_switches
 from treadle.runner.session import find_place
 from treadle.runner.validation import Validation
 from treadle.seeds import preserved
+
+log = logging.getLogger(__name__)
 
 
 def _check_fit(saved: Mapping[str, Any], built: Mapping[str, Any]) -> None:
@@ -48,6 +51,8 @@ def evaluate_weights(
         inputs = Inputs.build(with_stand_in, settings, assets)
         if not inputs.validation:
             raise InputError("This job has no validation set. Give it one, as with data.val=FILE.")
+        for note in inputs.job.notes if world.rank == 0 else ():
+            log.warning("%s", note)
         inputs.initialise_lazy_layers()
         task, hardware = inputs.task, Hardware.of(device, world.local_size)
         if weights is not None:

@@ -6,9 +6,9 @@ import treadle
 from treadle.recipes.classifier.settings import ClassifierSettings
 
 
-def build(settings: ClassifierSettings, assets: dict[str, Any] | None) -> "treadle.Job":
+def build(settings: ClassifierSettings, assets: dict[str, Any] | None, evaluating: bool = False) -> "treadle.Job":
     """The job for `data.train`, or for generated rows without it. Stored `assets` replace all fitting."""
     # Imported late so that a mistake in the settings is reported without waiting for torch.
     from treadle.recipes.classifier.data import make_job
 
-    return make_job(settings, assets)
+    return make_job(settings, assets, evaluating)

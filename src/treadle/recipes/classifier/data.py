@@ -10,9 +10,9 @@ from torch.utils.data import TensorDataset
 import treadle
 from treadle.errors import suggest
 from treadle.media import images
-from treadle.recipes.classifier.pictures import image_job
+from treadle.recipes.classifier.pictures import image_job, image_validation
 from treadle.recipes.classifier.settings import ClassifierSettings, model_shape, refuse_unused
-from treadle.recipes.classifier.tabular import table_job
+from treadle.recipes.classifier.tabular import table_job, table_validation
 from treadle.recipes.classifier.target import Target
 from treadle.recipes.classifier.task import make_task
 
@@ -46,7 +46,7 @@ def require_kind(path: Path, kind: str) -> None:
         )
 
 
-def make_job(settings: ClassifierSettings, assets: dict[str, Any] | None) -> treadle.Job:
+def make_job(settings: ClassifierSettings, assets: dict[str, Any] | None, evaluating: bool) -> treadle.Job:
     """See `build`."""
     data = settings.data
     if settings.batch_size == 1 and (data.train is None or kind_of(data.train) == "images"):
@@ -56,6 +56,12 @@ def make_job(settings: ClassifierSettings, assets: dict[str, Any] | None) -> tre
             raise treadle.InputError(f"These weights are for {KINDS[assets['kind']]}. Give data.train.")
         return _generated_job(settings)
     kind = assets["kind"] if assets else kind_of(data.train)
+    if evaluating and assets and data.val is not None:
+        require_kind(data.val, kind)
+        notes: list[str] = []
+        val = (table_validation if kind == "table" else image_validation)(data.val, data, assets, notes)
+        task = make_task(assets | {"model": model_shape(settings, assets["model"])})
+        return treadle.Job(task, None, val, assets=assets, notes=notes)
     for path in filter(None, (data.train, data.val)):
         require_kind(path, kind)
     return (table_job if kind == "table" else image_job)(settings, data.train, assets)

@@ -26,19 +26,18 @@ def table_job(settings: ClassifierSettings, path: Path, assets: dict[str, Any] |
     """Train on the table at `path`. With `assets`, its columns and classes are encoded as they say."""
     refuse_unused(settings, _USED, "a table. Remove it")
     data = settings.data
-    if data.target is None:
-        raise treadle.InputError(f"Say which column of {path} to predict, with data.target=COLUMN.")
+    target_name = _target_name(data, path)
     notes: list[str] = []
-    table = Table(path, [data.target], _notation(data, assets))
+    table = Table(path, [target_name], _notation(data, assets))
     if assets:
         target = Target(**assets["target"])
         if data.task != "auto" and (data.task == "classification") != bool(target.classes):
             raise treadle.InputError(f"These weights are for {target.describe()}. Train a new run for {data.task}.")
         read = [columns.read(table, name, kind) for name, kind in assets["columns"]]
     else:
-        target = from_table(table, data.target, data)
+        target = from_table(table, target_name, data)
         read = columns.choose(table, data, notes)
-    y, present = _targets(target, table, data.target, notes)
+    y, present = _targets(target, table, target_name, notes)
     target.check_known(y[present], path, notes, training=True)
     if not read:
         raise _nothing_to_learn(path, notes)
@@ -58,15 +57,27 @@ def table_job(settings: ClassifierSettings, path: Path, assets: dict[str, Any] |
     train.fingerprint = treadle.fingerprint(path)  # type: ignore[attr-defined]
     val = _dataset(inputs, y, held, target) if held.any() else None
     if data.val is not None:
-        table = Table(data.val, [data.target, *(feature.name for feature in features)], _notation(data, assets))
-        y, present = _targets(target, table, data.target, notes)
-        target.check_known(y[present], data.val, notes, training=False)
-        val = _dataset(columns.encode_table(features, table, notes), y, present, target)
+        val = table_validation(data.val, data, assets, notes)
 
     hint = " (data.task changes that)" if data.task == "auto" and (target.values or not target.classes) else ""
     notes.insert(0, f"Predicting {data.target!r} from {len(features):,} columns: {target.describe()}{hint}.")
     defaults = presets.table_training(len(train))
     return treadle.Job(make_task(assets), train, val, defaults=defaults, assets=assets, notes=notes)
+
+
+def table_validation(path: Path, data: Data, assets: dict[str, Any], notes: list[str]) -> TensorDataset:
+    """All rows of a table that was not fitted to."""
+    name, target, features = _target_name(data, path), Target(**assets["target"]), stored_features(assets)
+    table = Table(path, [name, *(feature.name for feature in features)], _notation(data, assets))
+    y, present = _targets(target, table, name, notes)
+    target.check_known(y[present], path, notes, training=False)
+    return _dataset(columns.encode_table(features, table, notes), y, present, target)
+
+
+def _target_name(data: Data, path: Path) -> str:
+    if data.target is None:
+        raise treadle.InputError(f"Say which column of {path} to predict, with data.target=COLUMN.")
+    return data.target
 
 
 def stored_features(assets: dict[str, Any]) -> list[Feature]:

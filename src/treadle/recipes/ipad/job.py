@@ -1,6 +1,5 @@
 """Puts the footage and the task together, for training and for `treadle eval`."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +11,6 @@ from treadle.recipes.ipad.scene import Scene
 from treadle.recipes.ipad.scoring import Calibration
 from treadle.recipes.ipad.settings import IpadSettings
 from treadle.recipes.ipad.task import Detector
-
-log = logging.getLogger(__name__)
 
 
 def training_job(settings: IpadSettings, continued: bool) -> treadle.Job:
@@ -62,11 +59,9 @@ def evaluation_job(settings: IpadSettings, assets: dict[str, Any], metrics: Mapp
         train, held_out, _ = footage.normal_footage(data, videos, model.frames, [])
     exam = Exam(model, scene, held_out, footage.trials(data, scene.shape, notes), calibration)
     _check_footage(train, exam, data.any_rate)
-    for note in notes:
-        log.warning("%s", note)
     if not exam.videos:
         raise treadle.InputError("There is nothing to evaluate. Give data.test and data.labels.")
-    return treadle.Job(Detector(model, scene, exam), None, Clips(exam.videos, model.frames, "shift"))
+    return treadle.Job(Detector(model, scene, exam), None, Clips(exam.videos, model.frames, "shift"), notes=notes)
 
 
 def _scoring(settings: IpadSettings) -> dict[str, Any]:
