@@ -1,23 +1,17 @@
 """What loader workers, ranks and the plan need to know of the operating system."""
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
-import platform
 import signal
 import stat
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 MEETING = "TREADLE_MEETING"
 """In the environment of a rank that Treadle started: the folder in which the ranks meet."""
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_LARGE_BLOCK = 1 << 25
-"""From this size, glibc always takes fresh pages for a block, and gives them back when it is freed."""
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, n)]
 
 
@@ -65,30 +59,3 @@ def own_file_offsets() -> None:
                 os.lseek(fresh, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
                 os.dup2(fresh, descriptor, inheritable=False)
                 os.close(fresh)
-
-
-@contextlib.contextmanager
-def large_blocks_kept() -> Iterator[None]:
-    """Make glibc reuse freed blocks of any size, which spares a page fault for every 4 KiB of each new one."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-    try:
-        yield
-    finally:  # To the limits that glibc reaches by itself in a process that uses large tensors.
-        for option, value in (
-            (_M_MMAP_MAX, 65536),
-            (_M_MMAP_THRESHOLD, _LARGE_BLOCK),
-            (_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK),
-        ):
-            libc.mallopt(option, value)
-        libc.malloc_trim(0)
-
-
-def return_large_blocks() -> None:
-    """Make glibc hand each freed block of over 1 MiB back at once, for the rest of this process's life."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)

@@ -92,10 +92,12 @@ def keeps_data_on_device(task: Task, examples: Examples, hardware: Hardware, wor
     return fits and hardware.device.type != "cpu" and not needs_host
 
 
-def keeps_large_blocks(task: Task, activation_bytes: float, hardware: Hardware, world: World) -> bool:
-    """A pass makes its activations and gradients anew. Reusing their blocks takes more memory, so it must be ample."""
-    ample = state_bytes(task) + activation_bytes < hardware.memory / 4
-    return hardware.device.type == "cpu" and world.size == 1 and ample
+def room_for_reuse(task: Task, activation_bytes: float, hardware: Hardware, world: World) -> float:
+    """The memory that reusing the blocks of activations and gradients may take; 0 unless it is ample."""
+    need = state_bytes(task) + activation_bytes
+    if hardware.device.type != "cpu" or world.size > 1 or need >= hardware.memory / 4:
+        return 0
+    return min(2e9 + 3 * need, hardware.memory / 3)
 
 
 def is_coupled(task: Task) -> bool:

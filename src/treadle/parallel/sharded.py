@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from treadle.heap import return_large_blocks
 from treadle.parallel.blocks import blocks_of
 from treadle.parallel.materialize import is_meta, materialize
 from treadle.parallel.strategy import Losses, Solo, broadcast, local_norm
-from treadle.processes import return_large_blocks
 from treadle.traces import remember
 from treadle.world import is_sharded, local
 

@@ -10,12 +10,12 @@ import torch
 from treadle.checkpoint.reading import Checkpoint
 from treadle.checkpoint.weights import assign
 from treadle.engine.freezing import frozen, set_training
-from treadle.engine.plan import Planner, choose_strategy, keeps_large_blocks
+from treadle.engine.plan import Planner, choose_strategy, room_for_reuse
 from treadle.engine.probe import Probe, short_examples
 from treadle.engine.recutting import Recutter
 from treadle.engine.rehearsal import Rehearsal
+from treadle.heap import large_blocks_kept
 from treadle.parallel.blocks import recomputed
-from treadle.processes import large_blocks_kept
 from treadle.runner import identity as identities
 from treadle.runner.context import Context
 from treadle.runner.inputs import Inputs
@@ -94,8 +94,8 @@ class Setup:
         self.probe = probe = Probe(self.task, inputs.train, ids, size, device, self.strategy, precision)
         work = probe.measure()
         rows = self.share if settings.micro_batch == "auto" else min(self.share, settings.micro_batch)
-        if keeps_large_blocks(self.task, rows * work.activation_bytes, context.hardware, world):
-            self.scope.enter_context(large_blocks_kept())
+        if room := room_for_reuse(self.task, rows * work.activation_bytes, context.hardware, world):
+            self.scope.enter_context(large_blocks_kept(room))
         self.ragged = probe.is_ragged or (inputs.lengths is not None and bool(np.ptp(inputs.lengths)))
         steps = self.total - self.progress.first_step
         rehearsal, hardware = Rehearsal(probe, world), context.hardware
