@@ -32,7 +32,8 @@ for recipe in classifier paraformer ipad sylber famos; do
   mkdir "$recipe/work"
   (
     cd "$recipe/work"
-    read -r source output overrides < <(PYTHONPATH=../../clone/benchmarks ../bin/python -c \
+    # The speech for sylber comes from paraformer's generator.
+    read -r source output overrides < <(PYTHONPATH=../../clone/benchmarks "../../${recipe/sylber/paraformer}/bin/python" -c \
       "from jobs import JOBS; job = JOBS['$recipe'](1); print(job.source, job.output, *job.overrides)")
     ../bin/treadle train "$recipe" $overrides run_dir=run quiet=true
     ../bin/treadle eval run > /dev/null
