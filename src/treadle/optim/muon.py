@@ -87,7 +87,8 @@ class Muon:
         gradients: list[Any] = [weight.grad for weight in weights]
         momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-        ahead: list[Any] = list(torch._foreach_lerp(gradients, momenta, group["momentum"]))
+        # One by one, since torch 2.11 has no `_foreach_lerp` for sharded tensors.
+        ahead = [each.lerp(momentum, group["momentum"]) for each, momentum in zip(gradients, momenta, strict=True)]
         sharded = hasattr(ahead[0], "full_tensor")
         stacked = torch.stack([each.full_tensor() for each in ahead] if sharded else ahead).flatten(2)
         updates = list(orthogonalised(stacked, group["iterations"]).reshape(-1, *weights[0].shape))
