@@ -46,6 +46,9 @@ def test_a_mixed_folder_trains_and_predicts_folders_files_and_arrays():
     assert predicted_rows("new.npz") == [["top"], ["bottom"], ["top"]]
     Path("pictures").rename("moved")
     assert treadle.Run("run").evaluate(["data.val=moved"])["val/accuracy"] == 1
+    for setting, message in (("data.image_size=8", "weights are for"), ("data.target=y", "does not apply")):
+        with pytest.raises(treadle.InputError, match=message):
+            treadle.Run("run").evaluate(["data.val=moved", setting])
     Path("t.csv").touch()
     with pytest.raises(treadle.InputError, match="the model is for images"):
         predicted_rows("t.csv")

@@ -83,6 +83,10 @@ def test_eval_needs_no_training_file_and_says_that_unknown_classes_count_as_wron
     Path("t.csv").unlink()
     assert 0.4 < treadle.Run("run").evaluate([f"data.val={val}"])["val/accuracy"] <= 0.5
     assert "100 examples have a class that training lacks" in caplog.text
+    assert 0.4 < treadle.Run("run").evaluate([f"data.val={val}", "batch_size=1"])["val/accuracy"] <= 0.5
+    for setting, message in (("data.image_size=8", "does not apply"), ("data.task=regression", "weights are for")):
+        with pytest.raises(treadle.InputError, match=message):
+            treadle.Run("run").evaluate([f"data.val={val}", setting])
 
 
 def test_a_branch_with_another_seed_keeps_the_encoding_and_the_split():

@@ -10,9 +10,9 @@ from torch.utils.data import TensorDataset
 import treadle
 from treadle.errors import suggest
 from treadle.media import images
-from treadle.recipes.classifier.pictures import image_job, image_validation
+from treadle.recipes.classifier.pictures import check_image_settings, image_job, image_validation
 from treadle.recipes.classifier.settings import ClassifierSettings, model_shape, refuse_unused
-from treadle.recipes.classifier.tabular import table_job, table_validation
+from treadle.recipes.classifier.tabular import check_table_settings, table_job, table_validation
 from treadle.recipes.classifier.target import Target
 from treadle.recipes.classifier.task import make_task
 
@@ -49,22 +49,30 @@ def require_kind(path: Path, kind: str) -> None:
 def make_job(settings: ClassifierSettings, assets: dict[str, Any] | None, evaluating: bool) -> treadle.Job:
     """See `build`."""
     data = settings.data
-    if settings.batch_size == 1 and (data.train is None or kind_of(data.train) == "images"):
+    kind = "generated" if data.train is None else assets["kind"] if assets else kind_of(data.train)
+    if settings.batch_size == 1 and kind != "table":
         raise treadle.InputError("This model has BatchNorm, which needs a batch_size of at least 2.")
     if data.train is None:
         if assets and assets["kind"] != "generated":
             raise treadle.InputError(f"These weights are for {KINDS[assets['kind']]}. Give data.train.")
         return _generated_job(settings)
-    kind = assets["kind"] if assets else kind_of(data.train)
-    if evaluating and assets and data.val is not None:
-        require_kind(data.val, kind)
-        notes: list[str] = []
-        val = (table_validation if kind == "table" else image_validation)(data.val, data, assets, notes)
-        task = make_task(assets | {"model": model_shape(settings, assets["model"])})
-        return treadle.Job(task, None, val, assets=assets, notes=notes)
-    for path in filter(None, (data.train, data.val)):
+    only_validates = evaluating and data.val is not None
+    for path in filter(None, (None if only_validates else data.train, data.val)):
         require_kind(path, kind)
+    (check_table_settings if kind == "table" else check_image_settings)(settings, assets)
+    if only_validates and assets and data.val:
+        return _validation_job(settings, data.val, assets)
     return (table_job if kind == "table" else image_job)(settings, data.train, assets)
+
+
+def _validation_job(settings: ClassifierSettings, path: Path, assets: dict[str, Any]) -> treadle.Job:
+    notes: list[str] = []
+    if assets["kind"] == "table":
+        val = table_validation(path, settings.data, assets, notes)
+    else:
+        val = image_validation(path, tuple(assets["model"]["shape"]), Target(**assets["target"]), notes)
+    task = make_task(assets | {"model": model_shape(settings, assets["model"])})
+    return treadle.Job(task, None, val, assets=assets, notes=notes)
 
 
 def _generated_job(settings: ClassifierSettings) -> treadle.Job:

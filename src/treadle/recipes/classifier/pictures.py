@@ -13,7 +13,7 @@ import treadle
 from treadle.media import images
 from treadle.media.table import Text
 from treadle.recipes.classifier import presets, split
-from treadle.recipes.classifier.settings import ClassifierSettings, Data, model_shape, refuse_unused
+from treadle.recipes.classifier.settings import ClassifierSettings, model_shape, refuse_unused
 from treadle.recipes.classifier.target import Target, from_labels
 from treadle.recipes.classifier.task import make_task
 from treadle.recipes.classifier.words import Vocabulary
@@ -26,12 +26,21 @@ _USED |= {"hidden", "dropout", "channels"}
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
+def check_image_settings(settings: ClassifierSettings, assets: dict[str, Any] | None) -> None:
+    """Refuse settings that do not suit images, or the stored weights."""
+    data = settings.data
+    refuse_unused(settings, _USED | ({"task"} if data.task == "classification" else set()), "images. Remove it")
+    if assets and data.image_size:
+        _, height, width = assets["model"]["shape"]
+        if (height, width) != (data.image_size,) * 2:
+            raise treadle.InputError(f"These weights are for {width}x{height} images. Remove data.image_size.")
+
+
 def image_job(settings: ClassifierSettings, path: Path, assets: dict[str, Any] | None) -> treadle.Job:
     """Train on the images at `path`. With `assets`, their size and classes are as those say."""
     data = settings.data
-    refuse_unused(settings, _USED | ({"task"} if data.task == "classification" else set()), "images. Remove it")
     notes: list[str] = []
-    shape = _stored_shape(data, assets) if assets else None
+    shape = tuple(assets["model"]["shape"]) if assets else None
     pixels, labels, sources = _read(path, ("train", ""), shape, data.image_size, notes)
     target = Target(**assets["target"]) if assets else from_labels(labels, str(path), exact=data.exact_labels)
     y = Vocabulary(target.classes).look_up(labels)
@@ -42,14 +51,14 @@ def image_job(settings: ClassifierSettings, path: Path, assets: dict[str, Any] |
         val_path = path
         notes.append(f"Validating on the held-out arrays of {path}.")
     val = None
-    if val_path is None and (held := split.hold_out(split.image_keys(pixels), y, data, classes=True)).any():
+    if val_path is not None:
+        val = image_validation(val_path, pixels.shape[1:], target, notes)
+    elif (held := split.hold_out(split.image_keys(pixels), y, data, classes=True)).any():
         val = _dataset(pixels[held], y[held])
         pixels, y = pixels[~held], y[~held]
 
     assets = assets or _fit(pixels, target.with_statistics(y))
     assets = assets | {"model": model_shape(settings, assets["model"])}
-    if val_path is not None:
-        val = image_validation(val_path, data, assets, notes)
     train = _dataset(pixels, y)
     labelling = xxhash.xxh3_64_hexdigest(repr(target.classes).encode() + y.tobytes())  # Folders name the classes.
     train.fingerprint = treadle.fingerprint(*sources) + labelling  # type: ignore[attr-defined]
@@ -59,20 +68,12 @@ def image_job(settings: ClassifierSettings, path: Path, assets: dict[str, Any] |
     return treadle.Job(make_task(assets), train, val, defaults=defaults, assets=assets, notes=notes)
 
 
-def image_validation(path: Path, data: Data, assets: dict[str, Any], notes: list[str]) -> TensorDataset:
+def image_validation(path: Path, shape: tuple[int, ...], target: Target, notes: list[str]) -> TensorDataset:
     """Images that were not fitted to: of an archive, its held-out arrays."""
-    target = Target(**assets["target"])
-    pixels, labels, _ = _read(path, ("val", "test", ""), _stored_shape(data, assets), None, notes)
+    pixels, labels, _ = _read(path, ("val", "test", ""), shape, None, notes)
     y = Vocabulary(target.classes).look_up(labels)
     target.check_known(y, path, notes, training=False)
     return _dataset(pixels, y)
-
-
-def _stored_shape(data: Data, assets: dict[str, Any]) -> images.Shape:
-    colours, height, width = assets["model"]["shape"]
-    if data.image_size and (height, width) != (data.image_size,) * 2:
-        raise treadle.InputError(f"These weights are for {width}x{height} images. Remove data.image_size.")
-    return colours, height, width
 
 
 def _read(

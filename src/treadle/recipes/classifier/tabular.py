@@ -22,17 +22,23 @@ from treadle.recipes.classifier.words import tidy
 _USED = {*Data.model_fields, *Model.model_fields} - {"image_size", "channels"}
 
 
+def check_table_settings(settings: ClassifierSettings, assets: dict[str, Any] | None) -> None:
+    """Refuse settings that do not suit a table, or the stored weights."""
+    refuse_unused(settings, _USED, "a table. Remove it")
+    if assets and (task := settings.data.task) != "auto":
+        target = Target(**assets["target"])
+        if (task == "classification") != bool(target.classes):
+            raise treadle.InputError(f"These weights are for {target.describe()}. Train a new run for {task}.")
+
+
 def table_job(settings: ClassifierSettings, path: Path, assets: dict[str, Any] | None) -> treadle.Job:
     """Train on the table at `path`. With `assets`, its columns and classes are encoded as they say."""
-    refuse_unused(settings, _USED, "a table. Remove it")
     data = settings.data
     target_name = _target_name(data, path)
     notes: list[str] = []
     table = Table(path, [target_name], _notation(data, assets))
     if assets:
         target = Target(**assets["target"])
-        if data.task != "auto" and (data.task == "classification") != bool(target.classes):
-            raise treadle.InputError(f"These weights are for {target.describe()}. Train a new run for {data.task}.")
         read = [columns.read(table, name, kind) for name, kind in assets["columns"]]
     else:
         target = from_table(table, target_name, data)
