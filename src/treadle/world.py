@@ -31,6 +31,13 @@ class World:
         """The same ranks on a line of their own, for another thread or another kind of message."""
         return replace(self, _names=[], group=dist.new_group(backend="gloo") if self.size > 1 else None)
 
+    def close(self) -> None:
+        """Wait for all ranks, and end this channel's threads: one that is still busy as Python exits aborts it."""
+        if self.size > 1:
+            self.gather(None)
+            dist.destroy_process_group(self.group)
+            self.group = None  # Dropping the last reference joins them.
+
     def gather_bytes(self, message: bytes) -> list[bytes]:
         if self.size == 1:
             return [message]

@@ -65,4 +65,6 @@ def evaluate_weights(
         task.current_step = step
         share = -(-settings.batch_size // world.size)
         limit = share if settings.micro_batch == "auto" else min(share, settings.micro_batch)
-        return Validation(inputs, Layout(limit, recut, hardware, world, strategy))(reference_precision(settings))
+        metrics = Validation(inputs, Layout(limit, recut, hardware, world, strategy))(reference_precision(settings))
+        world.close()
+        return metrics

@@ -118,7 +118,7 @@ def run(
             log.log(level, "Paused at step %d by %s. %s to continue.", stages.progress.step, stop.reason, advice)
         finally:
             _close(context, stages, finished)
-        world.gather(None)  # No rank goes on to read the run folder before it is complete.
+        world.close()  # No rank goes on to read the run folder before it is complete.
         if not finished and world.rank == 0 and settings.run_dir:
             stop.requeue()
         if stop.reason == "SIGINT":
